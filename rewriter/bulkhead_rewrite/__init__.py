@@ -1,0 +1,1 @@
+"""Find and remove privileged byte sequences in x86-64 Linux kernels and modules."""

@@ -1,0 +1,19 @@
+"""The one exception that stands for bad input."""
+
+
+class InputError(Exception):
+    """Input that cannot be handled. The message is one line: place, problem and remedy.
+
+    Code that sees only bytes leaves `path` out; whoever opened the file adds it with `within`.
+    """
+
+    def __init__(self, problem: str, path: str | None = None) -> None:
+        super().__init__(problem, path)
+        self.problem = problem
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}" if self.path else self.problem
+
+    def within(self, path: str) -> "InputError":
+        return self if self.path else InputError(self.problem, path)

@@ -1,0 +1,1 @@
+"""File formats: what wraps the code, and how to put the wrapping back."""
