@@ -1,0 +1,43 @@
+"""Debian's stock kernels, fetched by metapackage so that tests follow the archive."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from support import apt
+
+KERNELS = {
+    "6.1": "linux-image-amd64",
+    "6.12": "linux-image-6.12-amd64",
+    "cloud": "linux-image-cloud-amd64",
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An unpacked kernel package. Every test shares these files: copy before changing one."""
+
+    name: str
+    release: str
+    image: Path
+    modules: Path
+    config: Path
+
+    def module(self, name: str) -> Path:
+        """The file of a module, plain or compressed. As for modprobe, `-` equals `_`."""
+        return _modules_by_name(self.modules)[name.replace("-", "_")]
+
+
+@cache
+def fetch(name: str) -> Kernel:
+    (package,) = apt.dependencies(KERNELS[name], "linux-image-")
+    root = apt.unpack(package)
+    (modules,) = root.glob("lib/modules/*")
+    release = modules.name
+    boot = root / "boot"
+    return Kernel(name, release, boot / f"vmlinuz-{release}", modules, boot / f"config-{release}")
+
+
+@cache
+def _modules_by_name(tree: Path) -> dict[str, Path]:
+    return {path.name.partition(".ko")[0].replace("-", "_"): path for path in tree.rglob("*.ko*")}
