@@ -1,0 +1,189 @@
+"""Recover the symbols of a stripped kernel from the tables that scripts/kallsyms.c writes.
+
+Nothing in a stripped image points at those tables, so they are found by their shape. Each starts
+on an 8-byte boundary, in one of two orders:
+
+    offsets  base  count  names  markers  [seqs]  tokens  token index                  (as in 6.1)
+                   count  names  markers          tokens  token index  offsets  base   (as in 6.12)
+
+The token table is the easiest to recognise; the rest is found from there, and a candidate is
+accepted only when every table agrees with its neighbours.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 8
+TOKEN_COUNT = 256
+NAMES_PER_MARKER = 256
+LONGEST_NAME = 512  # KSYM_NAME_LEN
+KERNEL_MAP = 0xFFFF_FFFF_8000_0000  # __START_KERNEL_map
+
+# A character that occurs in some name is its own token, so the digits stand in a row.
+DIGIT_TOKENS = b"".join(b"%d\0" % digit for digit in range(10))
+
+# Bytes per symbol of kallsyms_seqs_of_names, where it lies between the markers and the tokens.
+SEQUENCE_WIDTHS = (0, 3, 4)
+
+Size = TypeVar("Size", int, NDArray[np.int64])
+
+
+@dataclass(frozen=True, eq=False)
+class Kallsyms:
+    """Parallel columns, in table order, which is by address."""
+
+    addresses: NDArray[np.uint64]
+    types: bytes  # one nm letter each
+    names: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class _Tokens:
+    start: int
+    end: int  # of the index that follows the table
+    text: NDArray[np.uint8]
+    offsets: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class _Names:
+    """The compressed names: each is a ULEB128 length and that many token numbers."""
+
+    count_offset: int
+    stream: NDArray[np.uint8]
+    starts: NDArray[np.int64]
+
+
+def decode(rodata: bytes, rodata_address: int) -> Kallsyms | None:
+    """The kernel's symbols, or None when `rodata` holds no consistent set of tables."""
+    rodata = rodata[-rodata_address % ALIGNMENT :]
+    for tokens in _token_tables(rodata):
+        for names in _name_tables(rodata, tokens.start):
+            count = len(names.starts)
+            before_count = names.count_offset - 8 - _aligned(4 * count)
+            for offsets_start in (before_count, tokens.end):
+                addresses = _addresses(rodata, offsets_start, count)
+                if addresses is not None and (expanded := _expand(names, tokens)):
+                    return Kallsyms(addresses, *expanded)
+    return None
+
+
+def _aligned(size: Size) -> Size:
+    return (size + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def _token_tables(rodata: bytes) -> Iterator[_Tokens]:
+    digits = len(rodata)
+    while (digits := rodata.rfind(DIGIT_TOKENS, 0, digits)) >= 0:
+        end = digits
+        for _ in range(ord("0"), TOKEN_COUNT):
+            end = rodata.find(b"\0", end) + 1 or len(rodata)
+        index_start = _aligned(end)
+        index_end = index_start + 2 * TOKEN_COUNT
+        if index_end > len(rodata):
+            continue
+        offsets = np.frombuffer(rodata, "<u2", TOKEN_COUNT, index_start).astype(np.int32)
+        start = digits - int(offsets[ord("0")])
+        if start < 0 or start % ALIGNMENT or offsets[0]:
+            continue
+        text = np.frombuffer(rodata, np.uint8, end - start, start)
+        terminators = np.flatnonzero(text == 0).astype(np.int32)
+        if np.array_equal(terminators[:-1] + 1, offsets[1:]):
+            yield _Tokens(start, index_end, text, offsets, terminators - offsets)
+
+
+def _name_tables(rodata: bytes, tokens_start: int) -> Iterator[_Names]:
+    """Try each word before the tokens as the count: it predicts where the markers start and end."""
+    quads = np.frombuffer(rodata, "<i8", tokens_start // 8)
+    words = np.frombuffer(rodata, "<u4", tokens_start // 4)
+    slots = np.flatnonzero((quads > 0) & (quads < tokens_start // 2))
+    counts = quads[slots]
+    names_starts = 8 * slots + 8
+    marker_counts = (counts + NAMES_PER_MARKER - 1) // NAMES_PER_MARKER
+    names_in_last_group = counts - (marker_counts - 1) * NAMES_PER_MARKER
+
+    for width in SEQUENCE_WIDTHS:
+        markers_starts = tokens_start - _aligned(width * counts) - _aligned(4 * marker_counts)
+        first = words.take(markers_starts // 4, mode="clip")
+        last = words.take(markers_starts // 4 + marker_counts - 1, mode="clip")
+        last_group_size = markers_starts - names_starts - last
+        plausible = (
+            (first == 0)
+            & (last >= 2 * (counts - names_in_last_group))
+            & (last_group_size >= 2 * names_in_last_group)
+            & (last_group_size <= LONGEST_NAME * names_in_last_group)
+        )
+        for i in np.flatnonzero(plausible)[::-1]:
+            start, end = int(names_starts[i]), int(markers_starts[i])
+            stream = np.frombuffer(rodata, np.uint8, end - start, start)
+            markers = words[end // 4 :][: marker_counts[i]].astype(np.int64)
+            starts = _name_starts(stream, markers, int(counts[i]))
+            if starts is not None:
+                yield _Names(start - 8, stream[: starts[-1]], starts[:-1])
+
+
+def _name_starts(
+    stream: NDArray[np.uint8], markers: NDArray[np.int64], count: int
+) -> NDArray[np.int64] | None:
+    """Where each name starts and the last one ends, if the lengths lead from marker to marker.
+
+    The names form a chain, but the markers cut it into groups that can be walked side by side.
+    """
+    if (np.diff(markers) < 2 * NAMES_PER_MARKER).any():
+        return None
+    steps = [markers]
+    for _ in range(min(count, NAMES_PER_MARKER)):
+        here = steps[-1]
+        low = stream.take(here, mode="clip").astype(np.int64)
+        high = stream.take(here + 1, mode="clip").astype(np.int64)
+        steps.append(here + np.where(low < 0x80, 1 + low, 2 + (low & 0x7F) + (high << 7)))
+    groups = np.stack(steps, axis=1)
+    starts = np.append(groups[:, :-1], groups[-1, -1])[: count + 1]
+    consistent = (
+        np.array_equal(groups[:-1, -1], markers[1:])
+        and _aligned(int(starts[-1])) == len(stream)
+        and (np.diff(starts) >= 2).all()
+    )
+    return starts if consistent else None
+
+
+def _addresses(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | None:
+    base_start = start + _aligned(4 * count)
+    if start < 0 or base_start + 8 > len(rodata):
+        return None
+    base = int.from_bytes(rodata[base_start : base_start + 8], "little")
+    if base < KERNEL_MAP:
+        return None
+    offsets = np.frombuffer(rodata, "<i4", count, start).astype(np.int64)
+    signed_base = base - (1 << 64)
+    if offsets[-1] < 0:
+        # CONFIG_KALLSYMS_ABSOLUTE_PERCPU: only the per-CPU symbols, which come first, count up.
+        signed = np.where(offsets < 0, signed_base - 1 - offsets, offsets)
+    else:
+        signed = signed_base + offsets
+    addresses = signed.astype(np.uint64)
+    return addresses if (addresses[1:] >= addresses[:-1]).all() else None
+
+
+def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, list[str]] | None:
+    """Replace every token number by its text in one gather, then cut the text into names."""
+    lengths = tokens.lengths.take(names.stream)
+    lengths[names.starts] = 0
+    lengths[names.starts[names.stream[names.starts] >= 0x80] + 1] = 0
+    positions = np.cumsum(lengths, dtype=np.int32) - lengths
+    sources = np.repeat(tokens.offsets.take(names.stream) - positions, lengths)
+    sources += np.arange(len(sources), dtype=np.int32)
+    text = tokens.text.take(sources)
+
+    # Each name opens with its type letter, whose place can then serve as the separator.
+    letters = positions[names.starts]
+    if letters[-1] >= len(text) or not np.diff(letters).all():
+        return None
+    types = text[letters].tobytes()
+    text[letters] = 0
+    return types, text.tobytes().decode("latin-1").split("\0")[1:]
