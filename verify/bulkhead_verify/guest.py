@@ -1,0 +1,127 @@
+"""Boot a kernel in QEMU and run shell steps in it.
+
+The first serial port is the kernel's console. Steps and their results travel over the second, so
+that no kernel message can garble a result or pass for one. shell/init.sh is the other end.
+"""
+
+import socket
+import subprocess
+import tempfile
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bulkhead_verify import host
+from bulkhead_verify.errors import LostGuest, StepFailed
+from bulkhead_verify.initramfs import Initramfs
+from bulkhead_verify.kernel_log import KernelLog
+from bulkhead_verify.machine import Machine
+
+TIMEOUT_SECONDS = 300.0
+_TAIL_LINES = 50
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    output: str
+
+
+class Guest:
+    """A running kernel. It idles between steps, which is the time to inspect it from outside."""
+
+    def __init__(self, channel: socket.socket, console: Path) -> None:
+        self._channel = channel
+        self._console = console
+
+    def run(self, script: str, timeout: float = TIMEOUT_SECONDS) -> Result:
+        """Run a script under `sh -e`. The output includes standard error."""
+        status, _, output = self._exchange(
+            b64encode(script.encode()) + b"\n", f"`{_title(script)}`", timeout
+        ).partition(b" ")
+        return Result(int(status), b64decode(output).decode(errors="replace"))
+
+    def check(self, script: str, timeout: float = TIMEOUT_SECONDS) -> str:
+        """The output of a script that must succeed."""
+        result = self.run(script, timeout)
+        if result.status != 0:
+            raise StepFailed(
+                f"`{_title(script)}` exited with {result.status}:\n"
+                f"{result.output}{self._console_tail()}"
+            )
+        return result.output
+
+    def log(self) -> KernelLog:
+        return KernelLog.parse(self.check("dmesg -r"))
+
+    def wait_for_init(self, timeout: float) -> None:
+        self._exchange(b"", "boot", timeout)
+
+    def _exchange(self, request: bytes, activity: str, timeout: float) -> bytes:
+        reply = bytearray()
+        self._channel.settimeout(timeout)
+        try:
+            self._channel.sendall(request)
+            while not reply.endswith(b"\n"):
+                received = self._channel.recv(1 << 16)
+                if not received:
+                    raise ConnectionResetError
+                reply += received
+        except TimeoutError:
+            fate = f"was silent for {timeout:g} s"
+        except ConnectionError:
+            fate = "stopped"
+        else:
+            return bytes(reply)
+        raise LostGuest(f"the guest {fate} during {activity}\n{self._console_tail()}")
+
+    def _console_tail(self) -> str:
+        lines = self._console.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
+        return "\n".join(["The console ends with:", *(f"  {line}" for line in lines)])
+
+
+@contextmanager
+def boot(
+    image: Path,
+    initramfs: Initramfs,
+    machine: Machine,
+    *,
+    qemu_options: Sequence[str] = (),
+    timeout: float = TIMEOUT_SECONDS,
+) -> Iterator[Guest]:
+    """Boot a bzImage as far as its init, and end QEMU on leaving the block."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, tempfile.TemporaryDirectory(prefix="bulkhead-guest-") as scratch:
+        archive, console = Path(scratch, "initramfs"), Path(scratch, "console")
+        initramfs.write(archive)
+        command = [
+            str(host.program("qemu-system-x86_64")),
+            *machine.qemu_options(),
+            *("-kernel", str(image), "-initrd", str(archive)),
+            *("-chardev", f"socket,id=steps,fd={theirs.fileno()}"),
+            *("-serial", "stdio", "-serial", "chardev:steps"),
+            *qemu_options,
+        ]
+        # QEMU's own complaints join the console, so one tail explains any failure.
+        with console.open("wb") as output:
+            qemu = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+            )
+        try:
+            theirs.close()  # Or we would not see the channel close when QEMU exits.
+            guest = Guest(ours, console)
+            guest.wait_for_init(timeout)
+            yield guest
+        finally:
+            qemu.kill()
+            qemu.wait()
+
+
+def _title(script: str) -> str:
+    return script.strip().partition("\n")[0]

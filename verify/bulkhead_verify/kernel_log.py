@@ -1,0 +1,56 @@
+"""The kernel's log, and the warnings that one boot has and another lacks."""
+
+import re
+from dataclasses import dataclass
+
+KERN_WARNING = 4
+
+_LINE = re.compile(r"<(\d+)>(?:\[ *[\d.]+\] )?(.*)")
+
+# Addresses, times, process ids and counts differ between any two boots.
+_NUMBER = re.compile(r"0x[0-9a-f]+|\b[0-9a-f]{8,}\b|\d+")
+
+_EXPECTED = re.compile(
+    # A changed module has lost its distributor's signature.
+    r"module verification failed: signature and/or required key missing"
+    # These depend on how the host scheduled QEMU, not on the kernel.
+    r"|^hrtimer: interrupt took"
+    r"|^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT)"
+    r"|^clocksource: Long readout interval"
+    r"|^sched: (RT throttling activated|DL replenish lagged)"
+    r"|^workqueue: .* hogged CPU"
+)
+
+
+@dataclass(frozen=True)
+class Message:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class KernelLog:
+    messages: tuple[Message, ...]
+
+    @classmethod
+    def parse(cls, raw: str) -> "KernelLog":
+        """Read the output of `dmesg -r`."""
+        lines = filter(None, map(_LINE.match, raw.splitlines()))
+        # The bits above the level hold the facility.
+        return cls(tuple(Message(int(line[1]) & 7, line[2]) for line in lines))
+
+    def __str__(self) -> str:
+        return "\n".join(message.text for message in self.messages)
+
+    def warnings(self) -> list[str]:
+        """Every message of level `warning` or worse."""
+        return [message.text for message in self.messages if message.level <= KERN_WARNING]
+
+    def warnings_beyond(self, baseline: "KernelLog") -> list[str]:
+        """The warnings that `baseline` lacks, numbers aside."""
+        known = {_NUMBER.sub("#", text) for text in baseline.warnings()}
+        return [
+            text
+            for text in self.warnings()
+            if _NUMBER.sub("#", text) not in known and not _EXPECTED.search(text)
+        ]
