@@ -1,0 +1,214 @@
+"""The compressed streams that kernels and modules come in, within what the kernel can decode."""
+
+import lzma
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from ..errors import InputError
+
+MIB = 1 << 20
+LARGEST_OUTPUT = (1 << 31) - 1  # the kernel reads no larger file, nor has it room for one
+FEED_SIZE = 16 << 10  # small enough that the output can be capped between feeds
+
+
+class Codec(ABC):
+    name: str
+    magic: bytes
+
+    def decompress(self, data: bytes, limit: int = LARGEST_OUTPUT) -> tuple[bytes, bytes]:
+        """The content of the first stream in `data`, and the bytes that follow that stream."""
+        pieces, size, rest = [], 0, b""
+        for piece, end in self._pieces(data):
+            pieces.append(piece)
+            size += len(piece)
+            if size > limit:
+                raise self._damaged(f"it unpacks to more than {limit:,} bytes")
+            if end is not None:
+                rest = data[end:]
+        return b"".join(pieces), rest
+
+    def peek(self, data: bytes, size: int) -> bytes:
+        """The first `size` bytes of the content, without unpacking the rest."""
+        head = b""
+        for piece, _ in self._pieces(data):
+            head += piece[:size]
+            if len(head) >= size:
+                break
+        return head[:size]
+
+    @abstractmethod
+    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        """Streams for a bzImage, from the settings likeliest to give the smallest one onwards."""
+
+    @abstractmethod
+    def _pieces(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
+        """The content piece by piece; with the last piece, the offset where the stream ends."""
+
+    def _damaged(self, detail: object) -> InputError:
+        return InputError(f"the {self.name} stream is damaged ({detail}); fetch or build it again")
+
+
+class _Decoder(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, /) -> bytes: ...
+
+
+class ModuleCodec(Codec):
+    """A format that modules are shipped in as well as images."""
+
+    @abstractmethod
+    def compress(self, data: bytes) -> bytes:
+        """A stream that kernel/module/decompress.c accepts, free of names and times."""
+
+    @abstractmethod
+    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+        """A fresh decoder, and what it raises on bad data."""
+
+    def _pieces(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
+        decoder, bad_data = self._decoder()
+        for start in range(0, len(data), FEED_SIZE):
+            feed = data[start : start + FEED_SIZE]
+            try:
+                piece = decoder.decompress(feed)
+            except bad_data as error:
+                raise self._damaged(error) from None
+            if decoder.eof:
+                yield piece, start + len(feed) - len(decoder.unused_data)
+                return
+            yield piece, None
+        raise self._damaged("it is truncated")
+
+
+class _Gzip(ModuleCodec):
+    name = "gzip"
+    magic = b"\x1f\x8b\x08"
+
+    def compress(self, data: bytes) -> bytes:
+        import deflate
+
+        return bytes(deflate.gzip_compress(data, 9))
+
+    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        # Kernels are packed with `gzip -9`, which zlib can only equal. From level 10 on,
+        # libdeflate searches for the best parse, and that wins the room for trampolines.
+        import deflate
+
+        for level in (10, 12):
+            yield bytes(deflate.gzip_compress(data, level))
+
+    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+        return zlib.decompressobj(wbits=16 + zlib.MAX_WBITS), zlib.error
+
+
+class _Xz(ModuleCodec):
+    name = "xz"
+    magic = b"\xfd7zXZ\0"
+
+    # Kernels are packed with lc=3. One more bit of literal context suits machine code better.
+    TUNINGS = ({"lc": 4}, {"lc": 4, "nice_len": 128}, {"lc": 4, "pb": 1}, {"lc": 3})
+
+    def compress(self, data: bytes) -> bytes:
+        # The module loader allocates the dictionary at its declared size.
+        return self._stream(data, [{"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": MIB}])
+
+    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        # At boot the output doubles as the dictionary, so a large one costs nothing there.
+        lzma2 = {
+            "id": lzma.FILTER_LZMA2,
+            "preset": 9 | lzma.PRESET_EXTREME,
+            "dict_size": min(max(len(data), MIB), 64 * MIB),
+        }
+        for tuning in self.TUNINGS:
+            yield self._stream(data, [{"id": lzma.FILTER_X86}, lzma2 | tuning])
+
+    @staticmethod
+    def _stream(data: bytes, filters: list[dict[str, Any]]) -> bytes:
+        # The kernel's decoder refuses CRC64, which is the default.
+        return lzma.compress(data, check=lzma.CHECK_CRC32, filters=filters)
+
+    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
+
+
+class _Zstd(ModuleCodec):
+    name = "zstd"
+    magic = b"\x28\xb5\x2f\xfd"
+
+    TUNINGS: tuple[dict[str, Any], ...] = ({}, {"target_length": 4096, "search_log": 12})
+
+    def compress(self, data: bytes) -> bytes:
+        import zstandard
+
+        return zstandard.ZstdCompressor(level=9, write_checksum=True).compress(data)
+
+    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        import zstandard
+
+        for tuning in self.TUNINGS:
+            parameters = zstandard.ZstdCompressionParameters.from_level(
+                22, source_size=len(data), window_log=27, write_checksum=True, **tuning
+            )
+            yield zstandard.ZstdCompressor(compression_params=parameters).compress(data)
+
+    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+        import zstandard
+
+        return zstandard.ZstdDecompressor().decompressobj(), zstandard.ZstdError
+
+
+class _LegacyLz4(Codec):
+    """The format of `lz4 -l`: after the magic, blocks that each follow their own length."""
+
+    name = "lz4"
+    magic = b"\x02\x21\x4c\x18"
+
+    BLOCK_SIZE = 8 * MIB  # lib/decompress_unlz4.c takes every block but the last to be this long
+
+    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        import lz4.block
+
+        stream = [self.magic]
+        for start in range(0, len(data), self.BLOCK_SIZE):
+            block = lz4.block.compress(
+                data[start : start + self.BLOCK_SIZE],
+                mode="high_compression",
+                compression=12,
+                store_size=False,
+            )
+            stream += [len(block).to_bytes(4, "little"), block]
+        yield b"".join(stream)
+
+    def _pieces(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
+        import lz4.block
+
+        position = 0
+        while any(word := data[position : position + 4]):
+            position += 4
+            if word == self.magic:
+                continue
+            end = position + int.from_bytes(word, "little")
+            if end > len(data):
+                raise self._damaged("it is truncated")
+            try:
+                piece = lz4.block.decompress(data[position:end], self.BLOCK_SIZE)
+            except lz4.block.LZ4BlockError:
+                raise self._damaged(f"bad block at byte {position:,}") from None
+            yield piece, None
+            position = end
+        yield b"", position
+
+
+GZIP, XZ, ZSTD, LZ4 = _Gzip(), _Xz(), _Zstd(), _LegacyLz4()
+
+
+def module_codec(data: bytes) -> ModuleCodec | None:
+    return next((codec for codec in (GZIP, XZ, ZSTD) if data.startswith(codec.magic)), None)
+
+
+def image_codec(data: bytes) -> Codec | None:
+    return LZ4 if data.startswith(LZ4.magic) else module_codec(data)

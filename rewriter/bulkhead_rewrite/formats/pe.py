@@ -1,0 +1,87 @@
+"""The few fields of an EFI stub's PE header that an edit to the image invalidates."""
+
+import struct
+from dataclasses import dataclass
+
+from ..errors import InputError
+
+U32 = struct.Struct("<I")
+COFF_HEADER = struct.Struct("<4s2xH12xH2x")  # signature, section count, optional header size
+EXTENT = struct.Struct("<II")
+PE32_PLUS = b"\x0b\x02"
+CERTIFICATE_TABLE = 4  # index among the data directories
+SECTION_HEADER_SIZE = 40
+
+# Offsets within the optional header.
+SIZE_OF_IMAGE, CHECKSUM, DIRECTORY_COUNT, DIRECTORIES = 56, 64, 108, 112
+# Offsets within a section header.
+VIRTUAL_SIZE, VIRTUAL_ADDRESS = 8, 12
+
+
+@dataclass(frozen=True)
+class PeHeader:
+    """File offsets of the fields."""
+
+    checksum: int
+    size_of_image: int
+    certificate_entry: int | None
+    sections: range
+
+    @staticmethod
+    def find(image: bytes) -> "PeHeader | None":
+        """None for a kernel built without an EFI stub."""
+        (start,) = U32.unpack_from(image, 0x3C)
+        if not image.startswith(b"MZ") or not image.startswith(b"PE\0\0", start):
+            return None
+        optional = start + COFF_HEADER.size
+        damaged = InputError("the bzImage's PE header is damaged; fetch or build it again")
+        if not image.startswith(PE32_PLUS, optional):
+            raise damaged
+        _, section_count, optional_size = COFF_HEADER.unpack_from(image, start)
+        table = optional + optional_size
+        table_end = table + section_count * SECTION_HEADER_SIZE
+        if optional_size < DIRECTORIES or table_end > len(image):
+            raise damaged
+        (directory_count,) = U32.unpack_from(image, optional + DIRECTORY_COUNT)
+        entry = optional + DIRECTORIES + CERTIFICATE_TABLE * EXTENT.size
+        has_entry = directory_count > CERTIFICATE_TABLE and entry + EXTENT.size <= table
+        return PeHeader(
+            checksum=optional + CHECKSUM,
+            size_of_image=optional + SIZE_OF_IMAGE,
+            certificate_entry=entry if has_entry else None,
+            sections=range(table, table_end, SECTION_HEADER_SIZE),
+        )
+
+    def certificates(self, image: bytes | bytearray) -> range:
+        """Where the Authenticode signatures lie; empty when there are none."""
+        if self.certificate_entry is None:
+            return range(0)
+        start, size = EXTENT.unpack_from(image, self.certificate_entry)
+        return range(start, start + size)
+
+    def undo_signing(self, image: bytearray) -> None:
+        """Return the image to how the kernel's build left it: no certificate, no checksum."""
+        if certificates := self.certificates(image):
+            assert self.certificate_entry is not None
+            del image[certificates.start : certificates.stop]
+            EXTENT.pack_into(image, self.certificate_entry, 0, 0)
+        U32.pack_into(image, self.checksum, 0)
+
+    def has_checksum(self, image: bytes) -> bool:
+        return any(U32.unpack_from(image, self.checksum))
+
+    def update_checksum(self, image: bytearray) -> None:
+        """Store the end-around-carry sum of the file's 16-bit words, plus its length."""
+        U32.pack_into(image, self.checksum, 0)
+        # 2**16 is 1 modulo 0xffff, so the whole file as one number leaves the same remainder.
+        folded = int.from_bytes(image, "little") % 0xFFFF or 0xFFFF
+        U32.pack_into(image, self.checksum, folded + len(image))
+
+    def memory_size(self, image: bytearray) -> int:
+        return int(U32.unpack_from(image, self.size_of_image)[0])
+
+    def grow_in_memory(self, image: bytearray, extra: int) -> None:
+        """Have the firmware reserve `extra` more bytes behind the highest section."""
+        highest = max(self.sections, key=lambda at: U32.unpack_from(image, at + VIRTUAL_ADDRESS))
+        for field in (self.size_of_image, highest + VIRTUAL_SIZE):
+            U32.pack_into(image, field, U32.unpack_from(image, field)[0] + extra)
