@@ -1,0 +1,90 @@
+"""The command line: choose a command, run it, and turn any failure into one line and status 2.
+
+A command is a module with a SUMMARY, `parser()` and `run(arguments)`. It imports the engine only
+inside `run`, so that --help and --version stay instant.
+"""
+
+import argparse
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from ..errors import InputError
+from ..version import __version__
+from . import audit, rewrite, terminal
+from .options import EXIT_STATUS, PROGRAM, Parser
+
+COMMANDS = {"audit": audit, "rewrite": rewrite}
+DEFAULT_COMMAND = "rewrite"
+TRACEBACK_VARIABLE = "BULKHEAD_TRACEBACK"
+ERROR = 2
+
+EXAMPLES = f"""\
+examples:
+  {PROGRAM} audit /boot/vmlinuz-$(uname -r)
+  {PROGRAM} vmlinux --no-gates
+  {PROGRAM} rewrite /lib/modules/$(uname -r) -o modules --no-gates --unsigned
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # NumPy would start a thread per core, for linear algebra that is never asked of it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _unwind)
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except InputError as error:
+        terminal.complain(str(error))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:  # Python's own status for a crash, 1, would read as "findings"
+        if os.environ.get(TRACEBACK_VARIABLE):
+            sys.excepthook(type(error), error, error.__traceback__)
+        terminal.complain(
+            f"internal error ({type(error).__name__}: {error}); "
+            f"please report it, with the output of a run with {TRACEBACK_VARIABLE}=1 and -j 1"
+        )
+    return ERROR
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        raise InputError(
+            f"no input; give a kernel, a module or a directory, or see {PROGRAM} --help"
+        )
+    first = words[0]
+    if first in ("-h", "--help", "--version"):
+        _parser().parse_args([first])
+    if first in COMMANDS:
+        name, words = first, words[1:]
+    elif re.fullmatch(r"[a-z][a-z-]*", first) and not os.path.lexists(first):
+        raise InputError(f"no such file or command; the commands are {', '.join(COMMANDS)}", first)
+    else:
+        name = DEFAULT_COMMAND
+    command = COMMANDS[name]
+    return int(command.run(command.parser().parse_words(words)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    commands = "".join(f"  {name:<9}{module.SUMMARY}\n" for name, module in COMMANDS.items())
+    parser = Parser(
+        prog=PROGRAM,
+        usage=f"{PROGRAM} COMMAND [OPTION...] INPUT\n       {PROGRAM} INPUT [OPTION...]",
+        description=(
+            "Find and remove privileged byte sequences in x86-64 Linux kernels and modules.\n\n"
+            f"commands:\n{commands}\n"
+            f"INPUT alone means `{DEFAULT_COMMAND} INPUT`. "
+            f"`{PROGRAM} COMMAND --help` lists the options."
+        ),
+        epilog=f"{EXAMPLES}\n{EXIT_STATUS}",
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    return parser
+
+
+def _unwind(number: int, _frame: FrameType | None) -> None:
+    """Leave by an exception, so that staged files are removed on the way."""
+    raise SystemExit(128 + number)

@@ -1,0 +1,75 @@
+"""What the commands' parsers have in common."""
+
+import argparse
+import os
+from collections.abc import Iterable
+from typing import NoReturn
+
+from ..errors import InputError
+
+PROGRAM = "bulkhead-rewrite"
+INPUT_HELP = "a vmlinux, a bzImage, an object, a module (plain, gz, xz or zst) or a directory"
+EXIT_STATUS = """\
+exit status:
+  0  clean, or done
+  1  open findings remain
+  2  error or incomplete
+"""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, epilog: str, usage: str | None = None) -> None:
+        # An abbreviation in someone's script would break as soon as a similar option is added.
+        super().__init__(
+            prog=prog,
+            usage=usage,
+            description=description,
+            epilog=epilog,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+    def parse_words(self, words: list[str]) -> argparse.Namespace:
+        """Allow options between the inputs, except with `--`, which that mode mishandles."""
+        return self.parse_args(words) if "--" in words else self.parse_intermixed_args(words)
+
+    def add_list(self, option: str, metavar: str, help: str) -> None:
+        """An option that takes names with commas between them, and may be repeated."""
+        self.add_argument(
+            option, metavar=f"{metavar},...", type=_names, action="extend", default=[], help=help
+        )
+
+    def add_shared_options(self) -> None:
+        self.add_list("--profile", "NAME", "the patterns to look for: default, or strict")
+        self.add_argument(
+            "-j", "--jobs", metavar="N", type=_count, help="files at a time (default: all cores)"
+        )
+
+
+def profiles(arguments: argparse.Namespace) -> list[str]:
+    return list(arguments.profile or ["default"])
+
+
+def check_report_path(report: str, files: Iterable[str]) -> None:
+    """Make sure that a report can be written, and that it would replace no kernel."""
+    from .. import outputs
+
+    outputs.check_file_destination(report)
+    if os.path.realpath(report) in map(os.path.realpath, files):
+        raise InputError("the report would replace the input or output; name another file", report)
+
+
+def _names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise argparse.ArgumentTypeError(f"a name is missing in {text!r}")
+    return names
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 up")
+    return int(text)

@@ -1,0 +1,68 @@
+"""The `rewrite` command."""
+
+import argparse
+
+from . import options, terminal
+from .options import PROGRAM
+
+SUMMARY = "write a copy without them"
+
+EXAMPLES = f"""\
+examples:
+  {PROGRAM} rewrite vmlinux --in-place --no-gates
+  {PROGRAM} rewrite /boot/vmlinuz-$(uname -r) -o vmlinuz --no-gates --unsigned
+  {PROGRAM} rewrite modules --no-gates --sign-key key.pem --sign-cert cert.pem
+"""
+
+
+def parser() -> options.Parser:
+    parser = options.Parser(
+        prog=f"{PROGRAM} rewrite",
+        description=(
+            "Remove the privileged sequences from kernel code. The output appears whole or not\n"
+            "at all: if any site cannot be fixed, it is named and nothing is written."
+        ),
+        epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
+    )
+    add = parser.add_argument
+    add("input", metavar="INPUT", help=options.INPUT_HELP)
+    add("-o", "--output", metavar="OUT", help="where to write (default: INPUT.bulkhead)")
+    add("--in-place", action="store_true", help="replace INPUT")
+    add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
+    add("--no-gates", action="store_true", help="leave intended instructions as they are")
+    add("--sign-key", metavar="KEY", help="sign what changes with this PEM private key")
+    add("--sign-cert", metavar="CERT", help="the key's X.509 certificate, PEM or DER")
+    add("--unsigned", action="store_true", help="drop the signatures of files that change")
+    add("--report", metavar="FILE", help="write every edit and remaining finding as JSON")
+    parser.add_shared_options()
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .. import outputs, rewriting
+    from ..reports import rewrite_json, rewrite_text
+
+    if arguments.report is not None:
+        output = arguments.output or outputs.default_destination(arguments.input)
+        options.check_report_path(arguments.report, [arguments.input, output])
+
+    with terminal.progress_bar("Rewriting") as progress:
+        result = rewriting.rewrite(
+            arguments.input,
+            arguments.output,
+            in_place=arguments.in_place,
+            dry_run=arguments.dry_run,
+            gates=not arguments.no_gates,
+            sign_key=arguments.sign_key,
+            sign_cert=arguments.sign_cert,
+            unsigned=arguments.unsigned,
+            profiles=options.profiles(arguments),
+            jobs=arguments.jobs,
+            progress=progress,
+        )
+    if arguments.report is not None:
+        outputs.write_document(arguments.report, rewrite_json.render(result))
+    for line in rewrite_text.refusals(result):
+        terminal.complain(line)
+    terminal.show(rewrite_text.render(result))
+    return result.exit_status()

@@ -1,0 +1,69 @@
+"""Standard output, standard error and the progress bar."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from ..errors import InputError
+from ..reports.layout import printable
+from .options import PROGRAM
+
+
+def show(text: str) -> None:
+    try:
+        _write(sys.stdout, text)
+    except BrokenPipeError:
+        pass  # the reader has seen enough; the exit status still gives the verdict
+    except OSError as error:
+        raise InputError(f"cannot write to it: {error.strerror}", "standard output") from None
+
+
+def complain(line: str) -> None:
+    with suppress(OSError):
+        _write(sys.stderr, f"{PROGRAM}: {printable(line)}\n")
+
+
+@contextmanager
+def progress_bar(activity: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A callback that draws on standard error, or None when no person is watching."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.SpinnerColumn(),
+        activity,
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    task = bar.add_task(activity)
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield advance
+    finally:
+        bar.stop()
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # closed before we started
+        return
+    try:
+        encoding = stream.encoding or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:
+        # Python flushes once more as it exits, and would report the same failure its own way.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

@@ -1,0 +1,154 @@
+"""Find the files that an INPUT stands for, and tell kernel code from what merely lies beside it."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from . import containers
+from .errors import InputError, NotKernelCode
+from .results import Skipped
+
+Result = TypeVar("Result")
+
+# Content decides what a file is. A name only decides whether failing to be code is an error.
+NAMED_LIKE_CODE = re.compile(
+    r".*\.ko(\.(gz|xz|zst|bz2|lz4|lzo))?|vmlinu[xz]|bzImage|vmlinuz-.*(?<!\.sig)(?<!\.hmac)",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str  # the INPUT as it was given, then the way down from there
+    status: os.stat_result
+
+    @property
+    def inode(self) -> tuple[int, int]:
+        return self.status.st_dev, self.status.st_ino
+
+    @property
+    def named_like_code(self) -> bool:
+        return bool(NAMED_LIKE_CODE.fullmatch(os.path.basename(self.path)))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A regular file, under every name that it has within the input."""
+
+    paths: tuple[str, ...]
+    status: os.stat_result
+    must_be_code: bool
+
+    @property
+    def path(self) -> str:
+        return self.paths[0]
+
+
+@dataclass(frozen=True)
+class Input:
+    root: Entry
+    entries: tuple[Entry, ...]  # all that a directory holds, parents before their children
+    sources: tuple[Source, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.root.status.st_mode)
+
+    def nothing_found(self) -> InputError:
+        return InputError(
+            "no kernel, module or object in this directory (links are not followed); "
+            "give one such as /lib/modules/VERSION",
+            self.root.path,
+        )
+
+
+@contextmanager
+def blaming(path: str, action: str = "read") -> Iterator[None]:
+    """Turn what goes wrong inside into an InputError that names `path`."""
+    try:
+        yield
+    except InputError as error:
+        raise error.within(path) from None
+    except OSError as error:
+        raise InputError(f"cannot {action} it: {error.strerror or error}", path) from None
+
+
+def find(path: str) -> Input:
+    """List an INPUT. It may itself be a link, but no link below it is followed."""
+    if not path:
+        raise InputError("INPUT is an empty string; give a file or a directory")
+    with blaming(path):
+        root = Entry(path, os.stat(path))
+    if stat.S_ISREG(root.status.st_mode):
+        return Input(root, (), (Source((path,), root.status, must_be_code=True),), ())
+    if not stat.S_ISDIR(root.status.st_mode):
+        raise InputError("neither a regular file nor a directory; copy it to a file first", path)
+
+    entries = tuple(_walk(path))
+    names: dict[tuple[int, int], list[Entry]] = {}
+    skipped = []
+    for entry in entries:
+        if stat.S_ISREG(entry.status.st_mode):
+            names.setdefault(entry.inode, []).append(entry)
+        elif entry.named_like_code and not stat.S_ISDIR(entry.status.st_mode):
+            skipped += _stand_in(entry, path)
+    sources = tuple(
+        Source(
+            paths=tuple(link.path for link in links),
+            status=links[0].status,
+            must_be_code=any(link.named_like_code for link in links),
+        )
+        for links in names.values()
+    )
+    return Input(root, entries, sources, tuple(skipped))
+
+
+def is_within(path: str, directory: str) -> bool:
+    directory = os.path.realpath(directory)
+    return os.path.commonpath([os.path.realpath(path), directory]) == directory
+
+
+def examine(
+    source: Source, work: Callable[[bytes, containers.Unwrapped], Result]
+) -> Result | Skipped | None:
+    """Apply `work` to a file of kernel code. None stands for a file of no interest."""
+    with blaming(source.path), open(source.path, "rb") as file:
+        if not source.must_be_code:
+            try:
+                head = containers.content_head(file.read(containers.COMPRESSED_HEAD_SIZE))
+            except InputError as error:
+                return Skipped(source.path, error.problem)
+            if not containers.is_code(head):
+                reason = containers.why_unopened(head)
+                return Skipped(source.path, reason) if reason else None
+            file.seek(0)
+        data = file.read()
+        try:
+            return work(data, containers.unwrap(data))
+        except NotKernelCode as error:
+            if source.must_be_code:
+                raise
+            return Skipped(source.path, error.problem)
+
+
+def _walk(directory: str) -> Iterator[Entry]:
+    with blaming(directory), os.scandir(directory) as listing:
+        children = [Entry(child.path, child.stat(follow_symlinks=False)) for child in listing]
+    for child in sorted(children, key=lambda entry: entry.path):
+        yield child
+        if stat.S_ISDIR(child.status.st_mode):
+            yield from _walk(child.path)
+
+
+def _stand_in(entry: Entry, root: str) -> list[Skipped]:
+    """Account for a link or special file that has a module's name but not its bytes."""
+    if not stat.S_ISLNK(entry.status.st_mode):
+        raise InputError("named like kernel code, but not a regular file; remove it", entry.path)
+    if is_within(entry.path, root) and os.path.exists(entry.path):
+        return []  # its target is examined under its own name
+    return [Skipped(entry.path, "a link that leads to nothing within this directory; not followed")]

@@ -1,0 +1,139 @@
+"""Run one function over many files, on as many cores as asked.
+
+The standard pools do not fit: multiprocessing.Pool waits forever for a worker that the kernel
+has killed, and ProcessPoolExecutor cannot abandon work that has begun, which may be a minute of
+compression. With a pipe for each worker, a death is an end of file and stopping is a kill.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, TypeVar
+
+from .errors import InputError
+from .inputs import Source
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+Result = TypeVar("Result")
+
+Progress = Callable[[int, int], None]
+"""Told how many files are done, and how many there are."""
+
+
+class Crash(Exception):
+    """A failure of our own rather than of the input, with the file that set it off."""
+
+
+def each(
+    work: Callable[[Source], Result],
+    sources: Sequence[Source],
+    jobs: int | None,
+    progress: Progress | None,
+) -> Generator[tuple[Source, Result | InputError], None, None]:
+    """Yield every source with its result or its error, in an order that `jobs` does not affect."""
+    if jobs is not None and jobs < 1:
+        raise InputError(f"cannot run {jobs} jobs; ask for 1 or more")
+    # Largest first, so that no big file is left running alone at the end.
+    queue = sorted(sources, key=lambda source: (-source.status.st_size, source.path))
+    workers = min(jobs or len(os.sched_getaffinity(0)), len(queue))
+
+    def attempt(index: int) -> Result | InputError:
+        try:
+            return work(queue[index])
+        except InputError as error:
+            return error
+        except Exception as error:
+            raise Crash(f"{queue[index].path}: {type(error).__name__}: {error}") from error
+
+    def advance(done: int) -> None:
+        if progress:
+            progress(done, len(queue))
+
+    if workers <= 1:
+        for index, source in enumerate(queue):
+            advance(index)
+            yield source, attempt(index)
+        advance(len(queue))
+        return
+
+    early: dict[int, Result | InputError] = {}
+    with closing(_in_workers(attempt, queue, workers, advance)) as finished:
+        for index, source in enumerate(queue):
+            while index not in early:
+                early.update([next(finished)])
+            yield source, early.pop(index)
+
+
+def _in_workers(
+    attempt: Callable[[int], Result],
+    queue: Sequence[Source],
+    count: int,
+    advance: Callable[[int], None],
+) -> Generator[tuple[int, Result], None, None]:
+    import multiprocessing
+    from multiprocessing.connection import wait
+
+    # Forked workers inherit the loaded engine, the queue and the key: only indices are sent.
+    context = multiprocessing.get_context("fork")
+    pipes: list[Connection] = []
+    processes = []
+    waiting: Iterator[int] = iter(range(len(queue)))
+    running: dict[Connection, int] = {}
+
+    def hand_out(pipe: Connection) -> None:
+        if (index := next(waiting, None)) is not None:
+            running[pipe] = index
+            pipe.send(index)
+
+    try:
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            pipes.append(ours)
+            process = context.Process(target=_serve, args=(attempt, theirs, pipes), daemon=True)
+            process.start()
+            processes.append(process)
+            theirs.close()
+            hand_out(ours)
+        advance(0)  # only now, since a progress display starts a thread, which must not be forked
+        for done in range(1, len(queue) + 1):
+            ready = wait(list(running))
+            pipe = next(pipe for pipe in running if pipe in ready)
+            index = running.pop(pipe)
+            try:
+                result = pipe.recv()
+            except (EOFError, OSError):
+                raise InputError(
+                    "the process working on it was killed; if memory ran out, lower -j",
+                    queue[index].path,
+                ) from None
+            if isinstance(result, Crash):
+                raise result
+            hand_out(pipe)
+            advance(done)
+            yield index, result
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        for pipe in pipes:
+            pipe.close()
+
+
+def _serve(attempt: Callable[[int], object], pipe: Connection, inherited: list[Connection]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for parents_end in inherited:
+        parents_end.close()  # or the parent's death would go unnoticed
+    try:
+        while True:
+            try:
+                pipe.send(attempt(pipe.recv()))
+            except Crash as crash:
+                pipe.send(crash)
+    except (EOFError, OSError):
+        return

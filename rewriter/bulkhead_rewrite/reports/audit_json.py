@@ -1,0 +1,31 @@
+"""The audit as JSON. Fields may be added within a schema; none changes or goes."""
+
+import json
+from collections.abc import Collection
+from dataclasses import asdict
+
+from ..results import AuditResult
+
+SCHEMA = 1
+
+
+def render(result: AuditResult, fail_on: Collection[str]) -> str:
+    document = {
+        "schema": SCHEMA,
+        "profiles": result.profiles,
+        "patterns": result.patterns,
+        "complete": not result.incomplete,
+        "skipped": [asdict(entry) for entry in sorted(result.skipped + result.errors)],
+        "files": [
+            {
+                "path": file.path,
+                "sha256": file.sha256,
+                "format": file.format,
+                "signed": file.signed,
+                "unresolved_fields": file.scan.unresolved_fields,
+                "findings": [finding.as_json() for finding in file.scan.findings],
+            }
+            for file in result.files
+        ],
+    }
+    return json.dumps(document, indent=1) + "\n"

@@ -1,0 +1,114 @@
+"""The summary of a rewrite for a person."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ..findings import Scan
+from ..results import RewriteResult, SignatureFate
+from . import phrases
+from .layout import counted, paragraphs, table
+
+SIGNATURE_NOTES: dict[SignatureFate, str] = {
+    "signed": "Signed {}.",
+    "removed": "Dropped the signature of {}: Secure Boot and lockdown refuse unsigned code.",
+    "undecided": "A real run needs --sign-key and --sign-cert, or --unsigned, for {}.",
+}
+
+
+def render(result: RewriteResult) -> str:
+    if result.refused:
+        return paragraphs([_refused(result)])
+    return paragraphs(
+        [
+            [_headline(result)],
+            _counts(result),
+            _strategies(result),
+            _plan(result),
+            _notes(result),
+            phrases.not_scanned(result.skipped),
+        ]
+    )
+
+
+def refusals(result: RewriteResult) -> list[str]:
+    return [
+        f"{file.path}: {phrases.site(refusal.finding)}: cannot remove "
+        f"{refusal.finding.kind} {refusal.finding.pattern}: {refusal.cause}"
+        for file in result.files
+        for refusal in file.refusals
+    ]
+
+
+def _refused(result: RewriteResult) -> list[str]:
+    kinds = Counter(refusal.finding.kind for file in result.files for refusal in file.refusals)
+    lines = [f"Nothing written: {counted(kinds.total(), 'site')} in {result.input} refused."]
+    if result.gates and kinds["intended"]:
+        lines.append(
+            f"With --no-gates, intended instructions ({kinds['intended']:,} of these) "
+            "are left as they are."
+        )
+    return lines
+
+
+def _headline(result: RewriteResult) -> str:
+    changed = sum(file.changed for file in result.files)
+    if result.files[0].path == result.input:
+        extent = "" if changed else " (nothing to change)"
+    else:
+        extent = f" ({changed:,} of {counted(len(result.files), 'file')} changed)"
+    if result.dry_run:
+        return f"Dry run: would write {result.output}{extent}"
+    if not changed and result.output == result.input:
+        return f"Left {result.input} as it is (nothing to change)"
+    return f"Wrote {result.output}{extent}"
+
+
+def _tally(scans: Iterable[Scan]) -> Counter[str]:
+    return Counter(
+        finding.kind if finding.status == "open" else finding.status
+        for scan in scans
+        for finding in scan.findings
+    )
+
+
+def _counts(result: RewriteResult) -> list[str]:
+    before = _tally(file.before for file in result.files)
+    after = _tally(file.after for file in result.files)
+    labels = dict.fromkeys(["unintended", "intended", *sorted(before + after)])
+    rows = [(label, before[label], after[label]) for label in labels]
+    return table([("sequences", "before", "after"), *rows])
+
+
+def _strategies(result: RewriteResult) -> list[str]:
+    edits: Counter[str] = Counter()
+    added: Counter[str] = Counter()
+    for file in result.files:
+        for edit in file.edits:
+            edits[edit.strategy] += 1
+            added[edit.strategy] += edit.added_bytes
+    rows = [(strategy, count, added[strategy]) for strategy, count in edits.most_common()]
+    return table([("strategy", "edits", "bytes added"), *rows]) if rows else []
+
+
+def _plan(result: RewriteResult) -> list[str]:
+    """A dry run of one file lists its edits; for a tree that is the job of --report."""
+    if not result.dry_run or len(result.files) > 1:
+        return []
+    return table(
+        [
+            (edit.strategy, phrases.position(edit.section, edit.offset), edit.symbol)
+            for edit in result.files[0].edits
+        ]
+    )
+
+
+def _notes(result: RewriteResult) -> list[str]:
+    fates = Counter(file.signature for file in result.files)
+    notes = [
+        note.format(counted(fates[fate], "file"))
+        for fate, note in SIGNATURE_NOTES.items()
+        if fates[fate]
+    ]
+    if not result.gates and _tally(file.after for file in result.files)["intended"]:
+        notes.append("Intended instructions were left as they are (--no-gates).")
+    return notes

@@ -1,0 +1,99 @@
+"""What `audit` and `rewrite` return."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from .findings import Edit, Finding, Refusal, Scan
+
+SignatureFate = Literal["none", "kept", "signed", "removed", "undecided"]
+
+
+class ExitStatus(IntEnum):
+    CLEAN = 0
+    FINDINGS = 1
+    ERROR = 2
+
+
+@dataclass(frozen=True, order=True)
+class Skipped:
+    """A file, or a part of one, that was not scanned."""
+
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class FileAudit:
+    path: str
+    sha256: str  # of the file as stored
+    format: str  # its layers from the inside out, such as "object+xz"
+    signed: bool
+    scan: Scan
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    inputs: tuple[str, ...]
+    profiles: tuple[str, ...]
+    patterns: tuple[str, ...]
+    files: tuple[FileAudit, ...]  # sorted by path
+    skipped: tuple[Skipped, ...]  # not kernel code, or a gap in a file's scan
+    errors: tuple[Skipped, ...]  # should have been scanned, but could not be
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for file in self.files for finding in file.scan.findings]
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.errors) or any(file.scan.incomplete for file in self.files)
+
+    def failing(self, fail_on: Collection[str] = ()) -> list[Finding]:
+        """The findings that are open, or whose status is in `fail_on`."""
+        return [finding for finding in self.findings if finding.status in ("open", *fail_on)]
+
+    def exit_status(self, fail_on: Collection[str] = ()) -> ExitStatus:
+        if self.failing(fail_on) and not self.errors:
+            return ExitStatus.FINDINGS
+        return ExitStatus.ERROR if self.incomplete else ExitStatus.CLEAN
+
+
+@dataclass(frozen=True)
+class FileRewrite:
+    path: str  # of the input
+    sha256: str
+    output_sha256: str | None  # None when a site was refused
+    format: str
+    signature: SignatureFate
+    before: Scan
+    after: Scan
+    edits: tuple[Edit, ...]
+    refusals: tuple[Refusal, ...]
+
+    @property
+    def changed(self) -> bool:
+        return self.output_sha256 not in (None, self.sha256)
+
+
+@dataclass(frozen=True)
+class RewriteResult:
+    input: str
+    output: str
+    profiles: tuple[str, ...]
+    gates: bool
+    dry_run: bool
+    files: tuple[FileRewrite, ...]  # sorted by path
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def refused(self) -> bool:
+        return any(file.refusals for file in self.files)
+
+    @property
+    def written(self) -> bool:
+        return not (self.dry_run or self.refused)
+
+    def exit_status(self) -> ExitStatus:
+        return ExitStatus.FINDINGS if self.refused else ExitStatus.CLEAN

@@ -1,0 +1,158 @@
+"""Rewrite a file or a directory: unwrap, edit, wrap again, sign, and write only if all is well."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from . import engine, inputs, outputs, parallel, patterns
+from .containers import Unwrapped
+from .errors import InputError
+from .findings import Settings
+from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
+
+if TYPE_CHECKING:
+    from .signing import Signer
+
+    StrPath = str | os.PathLike[str]
+
+
+def rewrite(
+    path: StrPath,
+    output: StrPath | None = None,
+    *,
+    in_place: bool = False,
+    dry_run: bool = False,
+    gates: bool = True,
+    sign_key: StrPath | None = None,
+    sign_cert: StrPath | None = None,
+    unsigned: bool = False,
+    profiles: Sequence[str] = ("default",),
+    jobs: int | None = None,
+    progress: parallel.Progress | None = None,
+) -> RewriteResult:
+    """Remove the privileged sequences from a kernel, a module or a directory of them.
+
+    The output, by default PATH.bulkhead, appears whole or not at all. Nothing is written if a site
+    is refused, which the result tells, or if InputError is raised.
+    """
+    if in_place and output is not None:
+        raise InputError("-o and --in-place exclude each other; give one")
+    settings = Settings(patterns.select(profiles), gates)
+    job = _Job(settings, _signer(sign_key, sign_cert, unsigned), unsigned, dry_run)
+    found = inputs.find(os.fspath(path))
+    if in_place:
+        destination = found.root.path
+    elif output is None:
+        destination = outputs.default_destination(found.root.path)
+    else:
+        destination = os.fspath(output)
+
+    files: list[FileRewrite] = []
+    skipped = list(found.skipped)
+    with (
+        _output(found, destination, in_place, dry_run) as staging,
+        closing(parallel.each(job.run, found.sources, jobs, progress)) as outcomes,
+    ):
+        for source, outcome in outcomes:
+            if isinstance(outcome, InputError):
+                raise outcome
+            if isinstance(outcome, Skipped):
+                skipped += [replace(outcome, path=name) for name in source.paths]
+            elif outcome is not None:
+                file, new_bytes = outcome
+                files += [replace(file, path=name) for name in source.paths]
+                skipped += [Skipped(name, gap) for name in source.paths for gap in file.after.gaps]
+                if new_bytes is not None:
+                    staging.stage(source, new_bytes)
+        if not files:
+            raise found.nothing_found()
+
+        result = RewriteResult(
+            input=found.root.path,
+            output=destination,
+            profiles=tuple(settings.patterns.profiles),
+            gates=gates,
+            dry_run=dry_run,
+            files=tuple(sorted(files, key=lambda file: file.path)),
+            skipped=tuple(sorted(skipped)),
+        )
+        if result.written:
+            staging.commit()
+    return result
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What is done to each file. It writes nothing, so that a worker can be killed at any time."""
+
+    settings: Settings
+    signer: Signer | None
+    unsigned: bool
+    dry_run: bool
+
+    def run(self, source: inputs.Source) -> tuple[FileRewrite, bytes | None] | Skipped | None:
+        return inputs.examine(source, lambda data, code: self._rewrite(source.path, data, code))
+
+    def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
+        edited = engine.rewrite_elf(code.elf, self.settings)
+        must_change = bool(edited.refusals) or edited.output != code.elf
+        signature = self._fate_of_signature(code, must_change)
+        if edited.after.incomplete and not edited.refusals:
+            raise InputError(f"the result could not be shown clean: {'; '.join(edited.after.gaps)}")
+
+        sha256 = hashlib.sha256(data).hexdigest()
+        new_bytes, output_sha256 = None, None if must_change else sha256
+        if must_change and not edited.refusals:
+            new_bytes = code.rewrap(edited.output, self.signer)
+            output_sha256 = hashlib.sha256(new_bytes).hexdigest()
+        file = FileRewrite(
+            path=path,
+            sha256=sha256,
+            output_sha256=output_sha256,
+            format=code.format,
+            signature=signature,
+            before=edited.before,
+            after=edited.after,
+            edits=edited.edits,
+            refusals=edited.refusals,
+        )
+        return file, new_bytes
+
+    def _fate_of_signature(self, code: Unwrapped, must_change: bool) -> SignatureFate:
+        if must_change and self.signer and code.signable:
+            return "signed"
+        if not code.signed:
+            return "none"
+        if not must_change:
+            return "kept"
+        if self.unsigned:
+            return "removed"
+        if self.dry_run:  # the plan is worth seeing before one goes looking for a key
+            return "undecided"
+        raise InputError(
+            "it is signed, and rewriting voids the signature; "
+            "sign it anew with --sign-key KEY --sign-cert CERT, or drop it with --unsigned"
+        )
+
+
+def _signer(key: StrPath | None, certificate: StrPath | None, unsigned: bool) -> Signer | None:
+    if key is None and certificate is None:
+        return None
+    if unsigned:
+        raise InputError("--unsigned excludes --sign-key and --sign-cert; give one or the other")
+    if key is None or certificate is None:
+        raise InputError("--sign-key and --sign-cert go together; give both")
+    from .signing import Signer
+
+    return Signer.load(os.fspath(key), os.fspath(certificate))
+
+
+def _output(found: inputs.Input, destination: str, in_place: bool, dry_run: bool) -> outputs.Output:
+    if dry_run:
+        return outputs.Output()
+    return outputs.InPlace() if in_place else outputs.copy_of(found, destination)
