@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, BinaryIO, Protocol
 
 from .errors import InputError
 from .formats import compression, module_signature
@@ -146,8 +146,9 @@ def unwrap(data: bytes) -> Unwrapped:
     return Unwrapped(inner.elf, (*inner.layers, _Compressed(codec)))
 
 
-def content_head(head: bytes) -> bytes:
-    """How the content begins, given the first COMPRESSED_HEAD_SIZE bytes of a file."""
+def content_head(file: BinaryIO) -> bytes:
+    """How the content begins, compressed or not, without reading all of a large file."""
+    head = file.read(COMPRESSED_HEAD_SIZE)
     codec = compression.module_codec(head)
     return codec.peek(head, HEAD_SIZE) if codec else head[:HEAD_SIZE]
 

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -113,6 +113,14 @@ def is_within(path: str, directory: str) -> bool:
     return os.path.commonpath([os.path.realpath(path), directory]) == directory
 
 
+def holds_code(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with suppress(OSError, InputError), open(path, "rb") as file:
+        return containers.is_code(containers.content_head(file))
+    return False
+
+
 def examine(
     source: Source, work: Callable[[bytes, containers.Unwrapped], Result]
 ) -> Result | Skipped | None:
@@ -120,7 +128,7 @@ def examine(
     with blaming(source.path), open(source.path, "rb") as file:
         if not source.must_be_code:
             try:
-                head = containers.content_head(file.read(containers.COMPRESSED_HEAD_SIZE))
+                head = containers.content_head(file)
             except InputError as error:
                 return Skipped(source.path, error.problem)
             if not containers.is_code(head):

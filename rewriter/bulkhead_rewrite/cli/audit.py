@@ -28,7 +28,7 @@ def parser() -> options.Parser:
     add("inputs", metavar="INPUT", nargs="+", help=options.INPUT_HELP)
     parser.add_list("--only", "PATTERN", "look for these patterns alone, such as wrmsr,mov-cr")
     add("--format", choices=reports.AUDIT_FORMATS, default="text", help="(default: text)")
-    add("-o", "--output", metavar="FILE", help="write the report here, not to standard output")
+    add("-o", "--output", metavar="FILE", type=options.path, help="write the report here")
     parser.add_list("--fail-on", "STATUS", "also fail on findings that are: gate, allowed")
     parser.add_shared_options()
     return parser
@@ -55,7 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is None:
         terminal.show(report)
     else:
-        options.check_report_path(arguments.output, (file.path for file in result.files))
         outputs.write_document(arguments.output, report)
 
     for error in result.errors:

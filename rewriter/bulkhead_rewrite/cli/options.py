@@ -54,12 +54,18 @@ def profiles(arguments: argparse.Namespace) -> list[str]:
 
 
 def check_report_path(report: str, files: Iterable[str]) -> None:
-    """Make sure that a report can be written, and that it would replace no kernel."""
-    from .. import outputs
+    """Make sure that a report can be written, and would replace neither code nor one of `files`."""
+    from .. import inputs, outputs
 
     outputs.check_file_destination(report)
-    if os.path.realpath(report) in map(os.path.realpath, files):
-        raise InputError("the report would replace the input or output; name another file", report)
+    if os.path.realpath(report) in map(os.path.realpath, files) or inputs.holds_code(report):
+        raise InputError("the report would replace kernel code; name another file", report)
+
+
+def path(text: str) -> str:
+    if not text:  # most likely an unset shell variable
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
 
 
 def _names(text: str) -> list[str]:

@@ -26,14 +26,14 @@ def parser() -> options.Parser:
     )
     add = parser.add_argument
     add("input", metavar="INPUT", help=options.INPUT_HELP)
-    add("-o", "--output", metavar="OUT", help="where to write (default: INPUT.bulkhead)")
+    add("-o", "--output", metavar="OUT", type=options.path, help="(default: INPUT.bulkhead)")
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
     add("--sign-key", metavar="KEY", help="sign what changes with this PEM private key")
     add("--sign-cert", metavar="CERT", help="the key's X.509 certificate, PEM or DER")
     add("--unsigned", action="store_true", help="drop the signatures of files that change")
-    add("--report", metavar="FILE", help="write every edit and remaining finding as JSON")
+    add("--report", metavar="FILE", type=options.path, help="record every edit as JSON")
     parser.add_shared_options()
     return parser
 

@@ -1,0 +1,179 @@
+"""Debian's images and modules, judged from outside by a byte search and by elfutils."""
+
+import re
+import shutil
+import struct
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from support import byte_search, distro, installed
+from support.command import audit, bulkhead, error_line, findings, snapshot
+from support.process import run
+from support.specimens import IMAGE_PACKERS, KeyPair, bzimage, payload_of, put
+
+
+@pytest.fixture(params=["sample", pytest.param("whole", marks=pytest.mark.accept)])
+def trees(request, kernel, rewritten):
+    """A directory of stock modules, and its rewrite."""
+    if request.param == "whole":
+        return kernel.modules, rewritten.whole_tree(kernel)
+    sample = rewritten.sample(kernel)
+    return sample.with_name("originals"), sample
+
+
+@pytest.fixture(scope="module")
+def vmlinux():
+    return byte_search.unpacked(distro.fetch("cloud").image.read_bytes())
+
+
+def modules_in(tree):
+    return sorted(str(path) for path in tree.rglob("*.ko*") if not path.is_symlink())
+
+
+def elflint(path, scratch) -> Counter:
+    """The kinds of complaint, without the numbers that an added section or symbol shifts."""
+    plain = put(scratch / "linted", byte_search.unpacked(Path(path).read_bytes()))
+    done = subprocess.run(["eu-elflint", "--gnu-ld", "-q", plain], capture_output=True, text=True)
+    return Counter(re.sub(r" *(0x[0-9a-f]+|\d+)", "", done.stdout + done.stderr).splitlines())
+
+
+def assert_only_intended_remain(image, original):
+    (file,) = audit(image, status=1)["files"]
+    assert byte_search.stored(file) == byte_search.search(image)
+    left = [finding for finding in file["findings"] if finding["kind"] == "unintended"]
+    assert {(f["lifetime"], f["status"]) for f in left} <= {("boot-patched", "allowed")}
+    assert all(finding["instruction"].startswith("call") for finding in left)
+    (before,) = audit(original, status=1)["files"]
+    assert byte_search.stored(before, kind="unintended", status="open")
+    assert intended(file) == intended(before)
+
+
+def intended(file) -> Counter:
+    return Counter(pattern for pattern, _, _ in byte_search.stored(file, kind="intended"))
+
+
+def test_findings_in_an_image_equal_a_byte_search(kernel):
+    (file,) = audit(kernel.image, status=1)["files"]
+    assert byte_search.stored(file) == byte_search.search(kernel.image) != []
+
+
+def test_findings_in_modules_equal_a_byte_search(trees):
+    originals, _ = trees
+    files = audit(originals, status=1)["files"]
+    assert [file["path"] for file in files] == modules_in(originals)
+    for file in files:
+        assert byte_search.stored(file) == byte_search.search(Path(file["path"])), file["path"]
+
+
+def test_a_rewritten_image_has_no_unintended_sequence(kernel, rewritten, tmp_path):
+    image = rewritten.image(kernel)
+    assert_only_intended_remain(image, kernel.image)
+    assert elflint(image, tmp_path) <= elflint(kernel.image, tmp_path)
+    old, new = (byte_search.bzimage_payload(path.read_bytes()) for path in (kernel.image, image))
+    assert (new[:2], len(new)) == (old[:2], len(old))
+
+
+def test_a_second_rewrite_of_an_image_changes_nothing(kernel, rewritten, tmp_path):
+    image = rewritten.image(kernel)
+    assert installed.rewrite(image, tmp_path / "again").read_bytes() == image.read_bytes()
+
+
+def test_rewritten_modules_have_no_unintended_sequence(trees, tmp_path):
+    originals, results = trees
+    before, after = audit(originals)["files"], audit(results)["files"]
+    changed = 0
+    for old, new in zip(before, after, strict=True):
+        assert Path(old["path"]).relative_to(originals) == Path(new["path"]).relative_to(results)
+        if not any(finding["kind"] == "unintended" for finding in old["findings"]):
+            assert new["sha256"] == old["sha256"], new["path"]
+            continue
+        changed += 1
+        found = byte_search.search(Path(new["path"]))
+        assert found == byte_search.stored(new, kind="intended"), new["path"]
+        assert intended(new) == intended(old), new["path"]
+        assert elflint(new["path"], tmp_path) <= elflint(old["path"], tmp_path), new["path"]
+    assert changed > 10
+
+
+def test_a_second_rewrite_of_modules_changes_nothing(trees, tmp_path):
+    _, results = trees
+    assert snapshot(installed.rewrite(results, tmp_path / "again")) == snapshot(results)
+
+
+def test_modules_come_out_the_same_from_elsewhere_on_one_core(trees, tmp_path):
+    originals, results = trees
+    moved = shutil.copytree(originals, tmp_path / "moved", symlinks=True)
+    bulkhead(".", "--in-place", "-j", 1, *installed.REWRITE_FLAGS, cwd=moved, status=0)
+    assert snapshot(moved) == snapshot(results)
+
+
+def test_a_stock_module_keeps_its_metadata_and_takes_a_new_signature(kernel, tmp_path):
+    original = kernel.module("xfs")
+    output = tmp_path / original.name
+    assert "--sign-key" in error_line("rewrite", original, "-o", output, "--no-gates")
+    bulkhead(original, "-o", output, "--no-gates", *KeyPair.make(tmp_path).options, status=0)
+    assert run("modinfo", "-F", "signer", output).strip() == tmp_path.name
+
+    old, new = (byte_search.unpacked(path.read_bytes()) for path in (original, output))
+    for name in (".BTF", ".modinfo", ".gnu.linkonce.this_module"):
+        assert byte_search.section(new, name) == byte_search.section(old, name)
+    assert byte_search.section(new, "__versions").startswith(byte_search.section(old, "__versions"))
+
+
+@pytest.mark.kernel
+def test_a_stock_image_takes_a_new_signature(tmp_path):
+    pair, image = KeyPair.make(tmp_path), tmp_path / "vmlinuz"
+    bulkhead(distro.fetch("cloud").image, "-o", image, "--no-gates", *pair.options, status=0)
+    assert "OK" in run("sbverify", "--cert", pair.certificate, image)
+    assert len(re.findall(r"^signature \d", run("sbverify", "--list", image), re.M)) == 1
+
+
+@pytest.mark.kernel
+def test_a_gzip_image_holds_the_same_rewrite_as_the_stock_one(vmlinux, rewritten, tmp_path):
+    # Debian ships none, so its kernel is packed here as the build would have packed it.
+    original = put(tmp_path / "gzip", bzimage(payload_of(vmlinux, IMAGE_PACKERS["gzip"])))
+    image = installed.rewrite(original, tmp_path / "out").read_bytes()
+    stock = rewritten.image(distro.fetch("cloud")).read_bytes()
+    assert byte_search.bzimage_payload(image).startswith(b"\x1f\x8b\x08\0")
+    assert byte_search.unpacked(image) == byte_search.unpacked(stock)
+
+
+@pytest.mark.kernel
+def test_an_image_whose_payload_no_longer_fits(vmlinux, tmp_path):
+    tightest = ["lz4", "-l", "-12", "-c"]
+    put(tmp_path / "tight", bzimage(payload_of(vmlinux, tightest)))
+    before = snapshot(tmp_path)
+    line = error_line("rewrite", tmp_path / "tight", "--in-place", "--no-gates")
+    assert re.search(r"\d+ bytes too long", line) and "make bzImage" in line
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.kernel
+def test_an_image_without_kallsyms_is_audited_and_the_gap_named(vmlinux, tmp_path):
+    digits = b"\0".join(b"%d" % digit for digit in range(10))
+    path = put(tmp_path / "vmlinux", vmlinux.replace(digits, bytes(len(digits))))
+    report = audit(path, status=1)
+    assert byte_search.stored(report["files"][0]) == byte_search.search(path)
+    assert any("kallsyms" in entry["reason"] for entry in report["skipped"])
+    assert "kallsyms" in bulkhead("audit", path).stdout
+
+
+@pytest.mark.kernel
+def test_an_image_without_gpl_exports_loses_no_finding(vmlinux, tmp_path):
+    table, names_index = struct.unpack_from("<Q14xH", vmlinux, 0x28)
+    (names,) = struct.unpack_from("<24xQ", vmlinux, table + 64 * names_index)
+    without = vmlinux[:names] + vmlinux[names:].replace(b"__ksymtab_gpl", b"__another_one")
+    assert "__ksymtab_gpl" not in [name for name, *_ in byte_search.sections(without)]
+    whole, lacking = put(tmp_path / "whole", vmlinux), put(tmp_path / "lacking", without)
+    assert findings(audit(lacking, status=1)) == findings(audit(whole, status=1))
+
+
+def test_a_truncated_image_or_module_is_refused(kernel, tmp_path):
+    image = kernel.image.read_bytes()
+    for data in (image, byte_search.unpacked(image), kernel.module("xfs").read_bytes()):
+        path = put(tmp_path / "half", data[: len(data) // 2])
+        assert "truncated" in error_line("audit", path)
+        assert "truncated" in error_line("rewrite", path, *installed.REWRITE_FLAGS)
