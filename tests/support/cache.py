@@ -2,6 +2,7 @@
 
 import fcntl
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -15,8 +16,7 @@ def filled(directory: Path, fill) -> Path:
     """
     directory.parent.mkdir(parents=True, exist_ok=True)
     done = directory.with_name(directory.name + ".done")
-    with directory.with_name(directory.name + ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(directory.with_name(directory.name + ".lock")):
         if not (done.exists() and directory.is_dir()):
             done.unlink(missing_ok=True)
             shutil.rmtree(directory, ignore_errors=True)
@@ -24,3 +24,10 @@ def filled(directory: Path, fill) -> Path:
             fill(directory)
             done.touch()
     return directory
+
+
+@contextmanager
+def locked(path: Path):
+    with path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

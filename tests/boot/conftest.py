@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from support.cache import filled
+from support.process import run
+from support.rewritten import Rewritten
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A directory that lasts for one run of pytest and is common to all of its workers."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+
+
+@pytest.fixture(scope="session")
+def rewritten(shared):
+    return Rewritten(shared / "rewritten")
+
+
+@pytest.fixture(scope="session")
+def programs(shared):
+    """A directory of the programs in programs/, compiled."""
+
+    def compile_into(directory):
+        for source in Path(__file__).with_name("programs").glob("*.c"):
+            run("gcc", "-O2", "-Wall", "-Werror", source, "-o", directory / source.stem)
+
+    return filled(shared / "programs", compile_into)

@@ -1,0 +1,59 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Instructions that hide a wrmsr (0f 30) and may fault. No encoding of the same
+ * length is clean, so the rewriter has to move each one to a trampoline.
+ */
+#include <linux/linkage.h>
+#include <asm/asm.h>
+#include <asm/processor-flags.h>
+
+/* In the order of register_names[] in main.c. */
+#define SEEDED	rax, rbx, rcx, rdx, rsi, rbp, r8, r9, r10, r11, r12, r13, r14, r15
+
+/*
+ * bool name(const void *operand)
+ *
+ * Run one instruction with every register and flag live, and store them all in
+ * snapshot[]. Returns whether it faulted. The frame is deep enough that
+ * unwinding it with any other function's ORC entry goes wrong.
+ */
+.macro SITE name, insn:vararg
+SYM_FUNC_START(\name)
+	.irp reg, rbx, rbp, r12, r13, r14, r15
+	push	%\reg
+	.endr
+	push	$0			/* the return value */
+
+	.set seed, 0
+	.irp reg, SEEDED
+	.set seed, seed + 0x0101010101010101
+	movabs	$seed, %\reg
+	.endr
+	push	$(X86_EFLAGS_IF | X86_EFLAGS_CF | X86_EFLAGS_SF | X86_EFLAGS_OF)
+	popf
+
+1:	\insn
+
+2:	.set slot, 0
+	.irp reg, SEEDED, rdi
+	mov	%\reg, snapshot + slot(%rip)
+	.set slot, slot + 8
+	.endr
+	pushf
+	pop	%rax
+	mov	%rax, snapshot + slot(%rip)
+
+	.irp reg, rax, r15, r14, r13, r12, rbp, rbx
+	pop	%\reg
+	.endr
+	RET
+
+3:	movb	$1, (%rsp)
+	jmp	2b
+	_ASM_EXTABLE(1b, 3b)
+SYM_FUNC_END(\name)
+.endm
+
+	.text
+SITE	site_displacement,	movl 0x300f(%rdi), %eax
+SITE	site_immediate,		cmpl $0x300f, (%rdi)

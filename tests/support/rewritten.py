@@ -1,0 +1,56 @@
+"""Debian's kernels after a rewrite. Each part is made once, since packing an image is slow."""
+
+import filecmp
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from bulkhead_verify.modules import ModuleTree
+from support import installed, workload
+from support.cache import filled
+from support.distro import Kernel
+
+SAMPLE_STRIDE = 60
+
+# Rich in alternatives, static calls and exception tables.
+ALWAYS_SAMPLED = ("kvm", "kvm_intel", "kvm_amd")
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    directory: Path
+
+    def image(self, kernel: Kernel) -> Path:
+        def rewrite(directory):
+            installed.rewrite(kernel.image, directory / "vmlinuz")
+
+        return filled(self.directory / kernel.name / "image", rewrite) / "vmlinuz"
+
+    def whole_tree(self, kernel: Kernel) -> Path:
+        def rewrite(directory):
+            installed.rewrite(kernel.modules, directory / "modules")
+
+        return filled(self.directory / kernel.name / "whole", rewrite) / "modules"
+
+    def sample(self, kernel: Kernel) -> Path:
+        """The workload's modules and a spread of others, with all that they depend on."""
+
+        def rewrite(directory):
+            tree = ModuleTree(kernel.modules)
+            names = [*workload.MODULES, *ALWAYS_SAMPLED, *list(tree.paths)[::SAMPLE_STRIDE]]
+            originals = directory / "originals"
+            originals.mkdir()
+            for module in tree.with_dependencies(names):
+                shutil.copy(tree.paths[module.name], originals)
+            installed.rewrite(originals, directory / "modules")
+
+        return filled(self.directory / kernel.name / "sample", rewrite) / "modules"
+
+
+def changed_modules(kernel: Kernel, directory: Path) -> list[str]:
+    """The modules in `directory` whose files differ from the kernel's own."""
+    return sorted(
+        name
+        for name, path in ModuleTree(directory).paths.items()
+        if not filecmp.cmp(path, kernel.module(name), shallow=False)
+    )

@@ -1,0 +1,71 @@
+"""What an original kernel and its rewritten twin are both put through."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bulkhead_verify import host
+from bulkhead_verify.guest import Guest, boot
+from bulkhead_verify.initramfs import Initramfs
+from bulkhead_verify.kernel_log import KernelLog
+from bulkhead_verify.machine import Machine
+from bulkhead_verify.modules import ModuleTree
+
+# The file systems ask for their checksums by name at run time, so no `depends=` lists crc32c.
+MODULES = ("loop", "crc32c_generic", "ext4", "xfs", "btrfs", "nf_tables", "nft_ct")
+PROGRAMS = ("mkfs.ext4", "mkfs.xfs", "mkfs.btrfs", "nft")
+
+STEPS = (
+    "/smoke/processes",
+    "/smoke/filesystem ext4 mkfs.ext4",
+    "/smoke/filesystem xfs mkfs.xfs",
+    "/smoke/filesystem btrfs mkfs.btrfs",
+    "/nftables",
+    "/smoke/function-tracer",
+    "/smoke/kprobe",
+    "/smoke/static-key",
+    "/smoke/tracepoints",
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loaded: frozenset[str]
+    log: KernelLog
+
+    def regressions_from(self, original: "Outcome") -> list[str]:
+        return [
+            *(f"no longer loads: {name}" for name in sorted(original.loaded - self.loaded)),
+            *(f"new warning: {text}" for text in self.log.warnings_beyond(original.log)),
+        ]
+
+
+def exercise(
+    image: Path, tree: ModuleTree, machine: Machine, modules: Sequence[str], steps=STEPS
+) -> Outcome:
+    """Boot, run steps that must succeed, then try to load each of `modules`."""
+    initramfs = Initramfs()
+    initramfs.add_modules(tree, [*MODULES, *modules])
+    initramfs.add_file("/nftables", Path(__file__).with_name("nftables.sh").read_bytes())
+    for name in PROGRAMS:
+        initramfs.add_program(host.program(name))
+
+    with boot(image, initramfs, machine) as guest:
+        assert int(guest.check("nproc")) == machine.cpus
+        assert has_kaslr(guest)
+        guest.check(f"load {' '.join(MODULES)}")
+        for step in steps:
+            guest.check(step)
+        loaded = frozenset(name for name in modules if guest.run(f"load {name}").status == 0)
+        return Outcome(loaded, guest.log())
+
+
+def has_kaslr(guest: Guest) -> bool:
+    """Ask the decompressor: the address alone cannot tell, since a slide of zero is a fair draw."""
+    loadflags, kaslr_flag = 0x211, 0x02
+    byte = guest.check(f"od -An -tu1 -j{loadflags} -N1 /sys/kernel/boot_params/data")
+    return bool(int(byte) & kaslr_flag)
+
+
+def text_address(guest: Guest) -> int:
+    return int(guest.check("grep -m 1 -w _stext /proc/kallsyms").split()[0], 16)
