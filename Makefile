@@ -1,0 +1,43 @@
+# Every target first installs what it needs. See docs/testing.md.
+
+PYTHON ?= python3
+# Test processes. Each may run a guest, which takes one core and up to 3 GiB.
+JOBS ?= 2
+
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal --durations=10
+SHELL_SCRIPTS := .ci/run scripts/install-packages $(shell find rewriter verify tests -name '*.sh')
+
+.PHONY: test quick accept lint demo setup clean
+
+test: lint
+	$(PYTEST) -m "not accept"
+
+quick: lint
+	$(PYTEST) -m "not kernel and not accept"
+
+accept: setup
+	$(PYTEST) -m accept
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	shellcheck $(SHELL_SCRIPTS)
+
+demo: setup
+	@PYTHONPATH=tests $(BIN)/python scripts/demo.py
+
+setup: .venv/installed
+
+build/packages-installed: scripts/install-packages
+	scripts/install-packages
+	@mkdir -p $(@D) && touch $@
+
+.venv/installed: pyproject.toml | build/packages-installed
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+clean:
+	rm -rf build dist .venv
