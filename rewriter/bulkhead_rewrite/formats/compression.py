@@ -110,7 +110,7 @@ class _Xz(ModuleCodec):
     magic = b"\xfd7zXZ\0"
 
     # Kernels are packed with lc=3. One more bit of literal context suits machine code better.
-    TUNINGS = ({"lc": 4}, {"lc": 4, "nice_len": 128}, {"lc": 4, "pb": 1}, {"lc": 3})
+    TUNINGS = ({"lc": 4}, {"lc": 4, "pb": 1}, {"lc": 3})
 
     def compress(self, data: bytes) -> bytes:
         # The module loader allocates the dictionary at its declared size.
