@@ -81,6 +81,9 @@ def test_only_new_warnings_count():
         "<6>[    0.300000] merely news\n"
         "<4>[    0.400000] hrtimer: interrupt took 5000 ns\n"
         "<4>[    0.500000] WARNING: CPU: 0 PID: 1 at apply_returns+0x10/0x20\n"
+        "<4>[    0.500001] Modules linked in: xfs(E)\n"
+        "<4>[    0.500002]  ? schedule+0x5/0x10\n"
+        "<4>[    0.500003] ---[ end trace 0000000000000000 ]---\n"
         "<1>BUG: without a time stamp\n"
     )
     assert log.warnings_beyond(baseline) == [

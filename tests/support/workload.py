@@ -11,8 +11,9 @@ from bulkhead_verify.kernel_log import KernelLog
 from bulkhead_verify.machine import Machine
 from bulkhead_verify.modules import ModuleTree
 
-# The file systems ask for their checksums by name at run time, so no `depends=` lists crc32c.
-MODULES = ("loop", "crc32c_generic", "ext4", "xfs", "btrfs", "nf_tables", "nft_ct")
+# Modules ask for these by name at run time, so no `depends=` lists them.
+ALGORITHMS = ("crc32c_generic", "sha512_generic", "ctr", "drbg", "pcbc", "fcrypt", "zstd")
+MODULES = (*ALGORITHMS, "loop", "ext4", "xfs", "btrfs", "nf_tables", "nft_ct")
 PROGRAMS = ("mkfs.ext4", "mkfs.xfs", "mkfs.btrfs", "nft")
 
 STEPS = (

@@ -10,6 +10,11 @@ _LINE = re.compile(r"<(\d+)>(?:\[ *[\d.]+\] )?(.*)")
 # Addresses, times, process ids and counts differ between any two boots.
 _NUMBER = re.compile(r"0x[0-9a-f]+|\b[0-9a-f]{8,}\b|\d+")
 
+# What follows the headline of a WARN or an oops: registers, taints and stale words on the stack.
+_DUMP = re.compile(
+    r"^Modules linked in:.*?^---\[ end trace \w+ \]---$\n?", re.DOTALL | re.MULTILINE
+)
+
 _EXPECTED = re.compile(
     # A changed module has lost its distributor's signature.
     r"module verification failed: signature and/or required key missing"
@@ -43,8 +48,9 @@ class KernelLog:
         return "\n".join(message.text for message in self.messages)
 
     def warnings(self) -> list[str]:
-        """Every message of level `warning` or worse."""
-        return [message.text for message in self.messages if message.level <= KERN_WARNING]
+        """Every message of level `warning` or worse, a stack dump by its headline only."""
+        texts = (message.text for message in self.messages if message.level <= KERN_WARNING)
+        return _DUMP.sub("", "\n".join(texts)).splitlines()
 
     def warnings_beyond(self, baseline: "KernelLog") -> list[str]:
         """The warnings that `baseline` lacks, numbers aside."""

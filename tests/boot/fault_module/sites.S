@@ -14,8 +14,10 @@
  * bool name(const void *operand)
  *
  * Run one instruction with every register and flag live, and store them all in
- * snapshot[]. Returns whether it faulted. The frame is deep enough that
- * unwinding it with any other function's ORC entry goes wrong.
+ * snapshot[]. Returns whether it faulted.
+ *
+ * RET comes last, so a trampoline that follows the function and lacks its own
+ * ORC entry cannot inherit the right one by luck.
  */
 .macro SITE name, insn:vararg
 SYM_FUNC_START(\name)
@@ -33,8 +35,11 @@ SYM_FUNC_START(\name)
 	popf
 
 1:	\insn
+	jmp	3f
+2:	movb	$1, (%rsp)
+	_ASM_EXTABLE(1b, 2b)
 
-2:	.set slot, 0
+3:	.set slot, 0
 	.irp reg, SEEDED, rdi
 	mov	%\reg, snapshot + slot(%rip)
 	.set slot, slot + 8
@@ -47,10 +52,6 @@ SYM_FUNC_START(\name)
 	pop	%\reg
 	.endr
 	RET
-
-3:	movb	$1, (%rsp)
-	jmp	2b
-	_ASM_EXTABLE(1b, 3b)
 SYM_FUNC_END(\name)
 .endm
 
