@@ -1,4 +1,4 @@
-"""The one exception that stands for bad input."""
+"""The exceptions that stand for bad input."""
 
 
 class InputError(Exception):
@@ -17,3 +17,7 @@ class InputError(Exception):
 
     def within(self, path: str) -> "InputError":
         return self if self.path else InputError(self.problem, path)
+
+
+class NotKernelCode(InputError):
+    """A sound x86-64 ELF file that is neither a kernel nor a relocatable object."""

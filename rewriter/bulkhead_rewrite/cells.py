@@ -1,0 +1,59 @@
+"""Cells: what is known, ahead of time, about one byte of running code.
+
+A cell is a byte value, one of the codes below, or a `bytes` with its value at each KASLR slide.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Cell: TypeAlias = int | bytes
+Cells: TypeAlias = Sequence[Cell]
+CellMatrix: TypeAlias = NDArray[np.uint16]
+Addresses: TypeAlias = NDArray[np.int64]
+
+LOW_NIBBLE = 256  # plus n: only the low four bits are known, and they are n
+ANY = 272  # may complete any sequence, but is not taken to start one
+OPAQUE = 273  # cannot be foreseen, so matches nothing; reports count these instead
+CELL_CODES = 274
+
+SLIDE_STEP = 2 << 20
+SLIDE_COUNT = 512
+SLIDES = np.arange(SLIDE_COUNT, dtype=np.int64) * SLIDE_STEP
+
+
+def little_endian(value: int, size: int) -> bytes:
+    return (value & ((1 << 8 * size) - 1)).to_bytes(size, "little")
+
+
+def fits(value: int, size: int) -> bool:
+    """Whether `value` can be stored as a signed field of `size` bytes."""
+    return -(1 << 8 * size - 1) <= value < 1 << 8 * size - 1
+
+
+def signed(value: int, size: int = 8) -> int:
+    """Addresses are signed throughout, as the kernel's 32-bit relocations treat them."""
+    sign = 1 << 8 * size - 1
+    return ((value + sign) & (2 * sign - 1)) - sign
+
+
+def unsigned(value: int, size: int = 8) -> int:
+    return value & ((1 << 8 * size) - 1)
+
+
+def byte_columns(values: Addresses, size: int = 4) -> CellMatrix:
+    """One row of little-endian bytes for each value."""
+    as_bytes = np.ascontiguousarray(values, "<i8").view(np.uint8).reshape(-1, 8)
+    return as_bytes[:, :size].astype(np.uint16)
+
+
+@lru_cache(maxsize=4096)
+def sliding(stored: bytes, direction: int) -> tuple[Cell, ...]:
+    """The cells of a field to which the boot loader adds (+1) or subtracts (-1) the slide."""
+    values = int.from_bytes(stored, "little", signed=True) + direction * SLIDES
+    rows = values.view(np.uint8).reshape(-1, 8)
+    columns = (rows[:, position].tobytes() for position in range(len(stored)))
+    return tuple(c[0] if c.count(c[0]) == SLIDE_COUNT else c for c in columns)

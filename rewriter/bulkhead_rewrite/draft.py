@@ -1,0 +1,151 @@
+"""A program and its tables with pending changes. The audit reads one that has none."""
+
+from dataclasses import replace
+from operator import attrgetter
+from typing import TypeVar
+
+import numpy as np
+
+from .cells import OPAQUE, Cell, Cells, sliding
+from .program.fixups import NOWHERE, Fixup
+from .program.overlay import Journal, Overlay
+from .program.program import Program, Region
+from .tables import Tables
+from .tables.orc import Unwind
+from .tables.table import Entry, Table
+
+PAGE = 256  # of the copy-on-write store
+LONGEST_FIXUP = 8
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Draft:
+    def __init__(self, program: Program, tables: Tables) -> None:
+        self.program = program
+        self.tables = tables
+        self.journal: Journal = []
+        self.pages: dict[int, bytes] = {}
+        self.ends = {region: region.end for region in program.code}
+        self.fixups = Overlay(
+            program.fixup_addresses,
+            lambda index: Fixup(*program.fixups[index].item()),
+            attrgetter("address"),
+            self.journal,
+        )
+        self.entries: dict[Table, Overlay[Entry]] = {
+            table: Overlay(table.sites, table.entry, attrgetter("site"), self.journal)
+            for table in tables.all
+        }
+        self.counted: dict[int, bool] = {}  # functions that gained or lost all counted calls
+        self.grown: list[tuple[int, int]] = []  # code that now extends into its padding
+        self.unwind = Unwind(tables.orc, self.journal)
+
+    def checkpoint(self) -> int:
+        return len(self.journal)
+
+    def roll_back(self, checkpoint: int) -> None:
+        while len(self.journal) > checkpoint:
+            self.journal.pop()()
+
+    def read(self, address: int, size: int) -> bytes:
+        stored = self.program.read(address, size)
+        if not self.pages:
+            return stored
+        result = bytearray(stored)
+        for start in range(address - address % PAGE, address + size, PAGE):
+            if page := self.pages.get(start):
+                low, high = max(address, start), min(address + size, start + PAGE)
+                result[low - address : high - address] = page[low - start : high - start]
+        return bytes(result)
+
+    def write(self, address: int, data: bytes) -> None:
+        """Replace bytes. Writing past the end of an object's section makes it grow."""
+        end = address + len(data)
+        for start in range(address - address % PAGE, end, PAGE):
+            page = bytearray(self.pages.get(start) or self.program.read(start, PAGE))
+            low, high = max(address, start), min(end, start + PAGE)
+            page[low - start : high - start] = data[low - address : high - address]
+            self.set(self.pages, start, bytes(page))
+        region = self.program.region_at(address)
+        if end > self.ends[region]:
+            assert not self.program.is_image
+            self.set(self.ends, region, end)
+
+    def set(self, mapping: dict[K, V], key: K, value: V) -> None:
+        """Assign to a dictionary in a way that `roll_back` undoes."""
+        if key in mapping:
+            old = mapping[key]
+            self.journal.append(lambda: mapping.__setitem__(key, old))
+        else:
+            self.journal.append(lambda: mapping.pop(key))
+        mapping[key] = value
+
+    def append(self, items: list[V], item: V) -> None:
+        items.append(item)
+        self.journal.append(items.pop)
+
+    def fixups_over(self, start: int, end: int) -> list[Fixup]:
+        nearby = self.fixups.between(start - LONGEST_FIXUP + 1, end)
+        return [fixup for fixup in nearby if fixup.address + fixup.size > start]
+
+    def entries_over(self, start: int, end: int) -> list[Entry]:
+        """The table entries whose sites overlap a range."""
+        return [
+            entry
+            for table, entries in self.entries.items()
+            for entry in entries.between(start - table.longest_site + 1, end)
+            if entry.site >= start or entry.site + table.site_size(entry, self) > start
+        ]
+
+    def update(self, entry: Entry, **changes: int | bytes) -> Entry:
+        changed = replace(entry, **changes)  # type: ignore[arg-type]
+        self.entries[entry.table].replace(entry, changed)
+        return changed
+
+    def rel32_target(self, field: int) -> int:
+        """Where a displacement that ends its instruction leads."""
+        if not self.program.is_image:
+            for fixup in self.fixups.between(field, field + 1):
+                return NOWHERE if fixup.target == NOWHERE else fixup.target + 4
+        return field + 4 + int.from_bytes(self.read(field, 4), "little", signed=True)
+
+    def stored_cells(self, region: Region, start: int, end: int) -> list[Cell]:
+        """The file's bytes, at every slide."""
+        if not self.program.is_image:
+            low, high = max(start, region.start), max(min(end, self.ends[region]), start)
+            inside = self.read(low, max(high - low, 0))
+            return ([OPAQUE] * (low - start) + [*inside] + [OPAQUE] * (end - high))[: end - start]
+        cells: list[Cell] = list(self.read(start, end - start))
+        for fixup in self.fixups_over(start, end):
+            if fixup.slide:
+                _overlay(cells, fixup.address - start, self.field_cells(fixup))
+        return cells
+
+    def loaded_cells(self, start: int, end: int) -> list[Cell]:
+        """The bytes once relocated, before the kernel patches them."""
+        cells: list[Cell] = list(self.read(start, end - start))
+        for fixup in self.fixups_over(start, end):
+            _overlay(cells, fixup.address - start, self.field_cells(fixup))
+        return cells
+
+    def field_cells(self, fixup: Fixup, stored: bytes | None = None) -> Cells:
+        """What a relocated field holds once loaded."""
+        placement = self.program.placement
+        if self.program.is_image:
+            stored = stored or self.read(fixup.address, fixup.size)
+            return sliding(stored, fixup.slide) if fixup.slide else stored
+        if fixup.size < 4:
+            return [OPAQUE]
+        if fixup.relative:
+            low = placement.distance(fixup.address, fixup.target)
+        else:
+            low = placement.absolutes(np.array([fixup.target]))[0].tolist()
+        return [*low, *[OPAQUE] * (fixup.size - 4)]
+
+
+def _overlay(cells: list[Cell], offset: int, field: Cells) -> None:
+    for position, cell in enumerate(field, offset):
+        if 0 <= position < len(cells):
+            cells[position] = cell

@@ -1,0 +1,117 @@
+"""Keeping RELA sections and the KASLR list in step with moved code and changed tables."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..draft import Draft
+from ..formats import elf
+from ..formats.elf import Section
+from ..formats.elf_writer import ElfWriter
+from ..program.program import Program, Region
+from ..tables.table import Pointer
+
+Record = tuple[int, int, int, int]  # offset, type, symbol, addend
+
+
+class Relocations:
+    def __init__(self, program: Program, writer: ElfWriter) -> None:
+        self.program = program
+        self.writer = writer
+        self._changed: dict[int, dict[int, Record | None]] = {}  # by RELA section, then by row
+        self._added: dict[int, list[Record]] = {}
+        self._listings: dict[Region, Section] = {}
+        self._by_address: dict[Region, dict[int, tuple[int, int]]] = {}
+        self._anchors: dict[Region, int] = {}
+
+    def follow_code(self, draft: Draft) -> None:
+        for fixup in draft.fixups.removed:
+            if fixup.section:
+                self._changed.setdefault(fixup.section, {})[fixup.row] = None
+        for fixup in draft.fixups.added:
+            if not fixup.type:
+                continue  # from the KASLR list
+            region = self.program.region_at(fixup.address)
+            record = (self._offset(region, fixup.address), fixup.type, fixup.symbol, fixup.addend)
+            if self.program.elf.sections[fixup.section].info == region.section.index:
+                self._changed[fixup.section][fixup.row] = record
+            else:
+                self._add(region, record)
+
+    def point(self, region: Region, field: int, pointer: Pointer, target: int) -> None:
+        """Make the relocation for a table's field, if it needs one, lead to a code address."""
+        if region not in self._by_address:
+            listed = self.program.relocations_of(region)
+            places = zip(listed["section"].tolist(), listed["row"].tolist(), strict=True)
+            self._by_address[region] = dict(zip(listed["address"].tolist(), places, strict=True))
+        place = self._by_address[region].get(field)
+        if self.program.is_image and not place:
+            return
+        symbol = self._anchor(self.program.region_at(target))
+        type = elf.R_X86_64_PC32 if pointer.relative else elf.R_X86_64_64
+        addend = target - int(self.program.symbol_values[symbol])
+        record = (self._offset(region, field), type, symbol, addend)
+        if place:
+            self._changed.setdefault(place[0], {})[place[1]] = record
+        else:
+            self._add(region, record)
+
+    def finish(self) -> None:
+        for index in self._changed.keys() | self._added.keys():
+            section = self.writer.sections[index]
+            records = self.writer.records(section, elf.RELA)
+            changed = self._changed.get(index, {})
+            for row, record in changed.items():
+                if record:
+                    records[row] = record
+            kept = np.delete(records, [row for row, record in changed.items() if not record])
+            added = np.array(self._added.get(index, []), elf.RELA)
+            self.writer.content(section)[:] = kept.tobytes() + added.tobytes()
+
+    def _offset(self, region: Region, address: int) -> int:
+        return address if self.program.is_image else address - region.start
+
+    def _add(self, region: Region, record: Record) -> None:
+        if region not in self._listings:
+            self._listings[region] = self._listing_for(region.section)
+        self._added.setdefault(self._listings[region].index, []).append(record)
+
+    def _listing_for(self, section: Section) -> Section:
+        file = self.program.elf
+        for listing in file.relocation_sections.get(section.index, ()):
+            if not listing.flags & elf.SHF_RELA_LIVEPATCH:
+                return listing
+        assert file.symtab
+        return self.writer.add_section(
+            f".rela{section.name}",
+            elf.SHT_RELA,
+            8,
+            flags=elf.SHF_INFO_LINK,
+            link=file.symtab.index,
+            info=section.index,
+            entry_size=elf.RELA.itemsize,
+        )
+
+    def _anchor(self, region: Region) -> int:
+        """A symbol from which to count addresses in a section: one that cannot be overridden."""
+        if region not in self._anchors:
+            symbols = self.program.elf.symbols
+            inside = np.flatnonzero(symbols["shndx"] == region.section.index)
+            info = symbols["info"][inside]
+            order = np.lexsort((info & 15 != elf.STT_SECTION, info >> 4))
+            self._anchors[region] = int(inside[order[0]])
+        return self._anchors[region]
+
+
+def kaslr_list(draft: Draft) -> bytes:
+    """The list that follows the ELF file in a bzImage."""
+    listed = draft.program.kaslr_list
+    if not listed:
+        return b""
+    parts = {}
+    for shape, addresses in listed.parts.items():
+        removed = [f.address for f in draft.fixups.removed if (f.size, f.slide) == shape]
+        added = [f.address for f in draft.fixups.added if (f.size, f.slide) == shape]
+        kept = addresses[~np.isin(addresses, removed)]
+        parts[shape] = np.concatenate([kept, np.array(added, np.int64)])
+    return replace(listed, parts=parts).to_bytes()

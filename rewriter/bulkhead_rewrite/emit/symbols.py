@@ -1,0 +1,34 @@
+"""Names for the new code, so that backtraces, profilers and disassemblers can tell what it is."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ..draft import Draft
+from ..formats import elf
+from ..formats.elf_writer import ElfWriter
+from ..plan.editor import Change
+
+# Weak, so that objects which each have a static function of one name still link.
+_INFO = elf.STB_WEAK << 4 | elf.STT_FUNC
+
+
+def write_symbols(draft: Draft, changes: Sequence[Change], writer: ElfWriter) -> None:
+    program, symtab = draft.program, draft.program.elf.symtab
+    if not symtab:
+        return
+    symbols = writer.records(symtab, elf.SYMBOL)
+    starts, is_function = program.symbol_values, symbols["info"] & 15 == elf.STT_FUNC
+    for start, end in draft.grown:
+        ends = starts + symbols["size"]
+        outgrown = is_function & (starts <= start) & (start < ends) & (ends < end)
+        symbols["size"][outgrown] = end - starts[outgrown]
+    writer.content(symtab)[:] = symbols.tobytes()
+    counts: Counter[str] = Counter()
+    for change in changes:
+        owner = program.names_for(change.owner)[0]
+        for start, end in change.added:
+            region = program.region_at(start)
+            name = f"{owner}.bulkhead" + (f".{counts[owner]}" if counts[owner] else "")
+            value = start if program.is_image else start - region.start
+            writer.add_symbol(name, _INFO, region.section.index, value, end - start)
+            counts[owner] += 1

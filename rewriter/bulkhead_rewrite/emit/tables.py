@@ -1,0 +1,41 @@
+"""Writing changed entries back to their tables."""
+
+from ..cells import little_endian
+from ..draft import Draft
+from ..formats.elf_writer import ElfWriter
+from ..tables.exceptions import Exceptions
+from ..tables.table import Entry, Table
+from .relocations import Relocations
+
+
+def write_tables(draft: Draft, writer: ElfWriter, relocations: Relocations) -> None:
+    for table, overlay in draft.entries.items():
+        entries = {entry.row: entry for entry in overlay.added if entry.row >= 0}
+        new = [entry for entry in overlay.added if entry.row < 0]
+        if isinstance(table, Exceptions) and draft.program.is_image and overlay.added:
+            # The build sorted this table, and the kernel will not do so again.
+            kept = [e for e in map(table.entry, range(len(table.rows))) if e not in overlay.removed]
+            entries = dict(enumerate(sorted(kept + overlay.added, key=lambda entry: entry.site)))
+            assert len(entries) == len(table.rows)
+        elif new:
+            assert not draft.program.is_image, "the tables of an image cannot grow"
+            entries.update(enumerate(new, len(table.rows)))
+        for row in sorted(entries):
+            _write_entry(table, row, entries[row], writer, relocations)
+
+
+def _write_entry(
+    table: Table, row: int, entry: Entry, writer: ElfWriter, relocations: Relocations
+) -> None:
+    address, raw = table.start + row * table.stride, bytearray(entry.raw)
+    for pointer, value in ((table.site_pointer, entry.site), (table.target_pointer, entry.target)):
+        if pointer:
+            field = address + pointer.offset
+            if table.program.is_image:
+                stored = value - field if pointer.relative else value
+                raw[pointer.offset : pointer.offset + pointer.size] = little_endian(
+                    stored, pointer.size
+                )
+            relocations.point(table.region, field, pointer, value)
+    offset = address - table.region.start
+    writer.content(table.region.section)[offset : offset + table.stride] = raw

@@ -1,0 +1,88 @@
+"""Writing the ORC tables. A module's grow; an image's cannot, so it gives up idle entries."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from ..cells import Addresses, little_endian
+from ..draft import Draft
+from ..errors import InputError
+from ..formats.elf_writer import ElfWriter
+from ..tables.orc import STATE_SIZE, UNDEFINED, Orc, OrcEntry
+from ..x86 import NOPS
+from .relocations import Relocations
+
+_PADDING = re.compile(b"(?:\xcc|\x66*\x2e?(?:%s))*" % b"|".join(map(re.escape, NOPS[1:9])))
+_LONGEST_PADDING = 64
+
+
+def write_unwind(draft: Draft, writer: ElfWriter, relocations: Relocations) -> None:
+    table = draft.tables.orc
+    if not table or not (draft.unwind.entries.added or draft.unwind.entries.removed):
+        return
+    added = draft.unwind.entries.added
+    freed = sorted(entry.row for entry in draft.unwind.entries.removed)
+    # Rows that nothing needs repeat a live entry.
+    live = (
+        added[0] if added else draft.unwind.entries.last_at_or_before(int(table.sites[freed[0]]))[0]
+    )
+    added = added + [live] * (len(freed) - len(added))
+    if draft.program.is_image:
+        _write_image(draft, table, added, freed, writer)
+        return
+    # The module loader sorts the entries.
+    rows = [*freed, *range(len(table.rows), len(table.rows) + len(added) - len(freed))]
+    writer.content(table.region.section).extend(bytes(table.stride * (len(rows) - len(freed))))
+    for row, entry in zip(rows, added, strict=True):
+        states = writer.content(table.states_region.section)
+        states[row * STATE_SIZE : (row + 1) * STATE_SIZE] = little_endian(entry.state, STATE_SIZE)
+        relocations.point(
+            table.region, table.start + row * table.stride, table.site_pointer, entry.address
+        )
+
+
+def _write_image(
+    draft: Draft, table: Orc, added: list[OrcEntry], freed: list[int], writer: ElfWriter
+) -> None:
+    """The build has sorted these tables without updating their relocations, so neither do we."""
+    new_sites, new_states, _ = np.array(added, np.int64).T
+    needed = len(added) - len(freed)
+    idle = (row for row in _idle_rows(draft, table, int(np.median(new_sites))) if row not in freed)
+    reclaimed = list(islice(idle, needed))
+    if len(reclaimed) < needed:
+        raise InputError(
+            f"the trampolines need {needed} ORC entries, but only {len(reclaimed)} can be "
+            "reclaimed; choose a smaller profile"
+        )
+    sites = np.concatenate([np.delete(table.sites, freed + reclaimed), new_sites])
+    states = np.concatenate([np.delete(table.states, freed + reclaimed), new_states])
+    order = np.lexsort((states != UNDEFINED, sites))
+    fields = table.start + table.stride * np.arange(len(order))
+    writer.content(table.region.section)[:] = (sites[order] - fields).astype("<i4").tobytes()
+    state_bytes = states[order].view(np.uint8).reshape(-1, 8)[:, :STATE_SIZE]
+    writer.content(table.states_region.section)[:] = state_bytes.tobytes()
+
+
+def _idle_rows(draft: Draft, table: Orc, near: int) -> Iterator[int]:
+    """Undefined entries that cover only padding, nearest first, so that few entries shift."""
+    lengths = np.diff(table.sites)
+    rows: Addresses = np.flatnonzero(
+        (table.states[:-1] == UNDEFINED) & (lengths <= _LONGEST_PADDING)
+    )
+    for row in rows[np.argsort(abs(table.sites[rows] - near), kind="stable")].tolist():
+        start, size = int(table.sites[row]), int(lengths[row])
+        untouched = draft.read(start, size) == draft.program.read(start, size)
+        # The state of the entry before takes over; it must not reach a place that runs.
+        if (
+            untouched
+            and _PADDING.fullmatch(draft.read(start, size))
+            and not _is_named(draft, start, size)
+        ):
+            yield row
+
+
+def _is_named(draft: Draft, start: int, size: int) -> bool:
+    following = draft.program.symbols.after(start - 1)
+    return following is not None and following < start + size

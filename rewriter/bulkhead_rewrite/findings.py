@@ -1,0 +1,82 @@
+"""The values that the engine takes and hands back."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .patterns import PatternSet
+
+
+@dataclass(frozen=True)
+class Settings:
+    patterns: PatternSet
+    gates: bool = True
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One place where a privileged sequence starts. docs/cli.md describes the fields."""
+
+    pattern: str
+    kind: str
+    origin: str
+    lifetime: str
+    status: str
+    section: str
+    offset: int
+    symbol: str
+    instruction: str
+    address: int | None = None
+    bytes: str = ""
+    cause: str | None = None
+    reason: str | None = None
+    gate: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.address is not None:
+            # Kernel addresses exceed what JSON readers hold exactly in a number.
+            fields["address"] = f"{self.address:#x}"
+        return fields
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The audit of one ELF file."""
+
+    findings: tuple[Finding, ...]
+    gaps: tuple[str, ...] = ()  # what the file lacks, and so was not checked
+    incomplete: bool = False  # a gap is too wide to call the file clean
+    is_image: bool = False
+    unresolved_fields: int = 0  # relocated fields whose value depends on the load address
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One change: `size` bytes replaced at a place, and `added_bytes` of new code elsewhere."""
+
+    strategy: str
+    section: str
+    offset: int
+    size: int
+    symbol: str
+    added_bytes: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    finding: Finding
+    cause: str
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The rewrite of one ELF file. `output` is fit to use only when there are no refusals."""
+
+    output: bytes
+    before: Scan
+    after: Scan
+    edits: tuple[Edit, ...] = ()
+    refusals: tuple[Refusal, ...] = ()

@@ -1,0 +1,1 @@
+"""Choosing an edit for each hit. docs/rewriting.md explains the strategies and their limits."""

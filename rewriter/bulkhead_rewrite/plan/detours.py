@@ -1,0 +1,106 @@
+"""Detours: a run moves to a trampoline, and a jump to it takes its place."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from ..cells import little_endian
+from ..scan.matcher import Hit
+from ..x86 import JMP_SHORT, JMP_SHORT_SIZE, JMP_SIZE, traps
+from .editor import Attempt, Change, Editor, Range
+from .ops import Impossible, Op, jump, place, trap, vacate
+from .runs import Run, holes_near, runs_around, span_interior
+
+_EVICTION_REACH = 110
+_EVICTIONS_TRIED = 12
+
+
+def detours(editor: Editor, hit: Hit) -> Iterator[Attempt]:
+    yield from (partial(_detour, editor, run) for run in _runs(editor, hit, JMP_SIZE))
+
+
+def hops(editor: Editor, hit: Hit) -> Iterator[Attempt]:
+    """For a run too short for a jump: a short one, to a jump placed in dead bytes nearby."""
+    runs = [run for run in _runs(editor, hit, JMP_SHORT_SIZE) if run.end - run.start < JMP_SIZE + 2]
+    for run in runs:
+        for hole in list(holes_near(editor, run.start)):
+            yield partial(_detour, editor, run, hole)
+    for run in runs:
+        for victim in islice(_victims(editor, run), _EVICTIONS_TRIED):
+            yield partial(_evict_and_hop, editor, run, victim)
+
+
+def trampoline(editor: Editor, run: Run) -> list[Op]:
+    """The ops of a run, the jump back, and whatever finishes after a fault."""
+    lowered = [editor.lowering.lower(unit) for unit in run.units]
+    ops = [op for inline, _ in lowered for op in inline]
+    last = run.units[-1]
+    if not last.ends_flow:
+        ops.append(jump(last.end, editor.draft.unwind.state_at(last.end)))
+    ops.append(trap(ops[-1].states[-1][1]))
+    return editor.lowering.separate([*ops, *(op for _, stub in lowered for op in stub)])
+
+
+def _runs(editor: Editor, hit: Hit, size: int) -> list[Run]:
+    runs = []
+    for split_spans in (False, True):
+        for unit in editor.units_over(hit.start, hit.end, split_spans):
+            bounds = span_interior(editor, unit) if split_spans else None
+            if bounds or not split_spans:
+                with editor.noting_obstacle():
+                    runs += runs_around(editor, unit, size, bounds)
+    unique = {(run.start, run.end, run.is_inside_span): run for run in runs}
+    return sorted(unique.values(), key=lambda run: run.cost)
+
+
+def _detour(editor: Editor, run: Run, hole: Range | None = None) -> None:
+    draft, ops = editor.draft, trampoline(editor, run)
+    state = draft.unwind.state_at(run.start)
+    vacate(draft, run.start, run.end, traps(run.end - run.start))
+    changed = [(run.start, run.end)]
+    if hole:
+        if hole[0] < run.end and run.start < hole[1]:
+            raise Impossible()
+        draft.write(hole[0], traps(hole[1] - hole[0]))
+        draft.write(
+            run.start, bytes([JMP_SHORT]) + little_endian(hole[0] - run.start - JMP_SHORT_SIZE, 1)
+        )
+        changed.append(hole)
+    entry, dead_end = hole or changed[0]
+
+    def link(address: int) -> list[Range]:
+        place(draft, [jump(address, state)], entry)
+        return changed
+
+    added = editor.add_code(run.start, ops, link)
+    if hole:
+        draft.unwind.assign(entry, entry + JMP_SIZE, [(entry, state)])
+        draft.set(editor.spare, entry, entry)
+        editor.obstacles.claim(*hole)
+    if hole or not run.is_inside_span:
+        draft.set(editor.spare, entry + JMP_SIZE, dead_end)
+    editor.record(Change("detour", run.start, run.end, (added,), hole and hole[0]))
+
+
+def _victims(editor: Editor, run: Run) -> Iterator[Run]:
+    """Runs near a short one that are long enough to leave room for a second jump."""
+    block = editor.listing.block_at(run.start)
+    first, last = (
+        block.index_of(run.start + reach) for reach in (-_EVICTION_REACH, _EVICTION_REACH)
+    )
+    for start in sorted(block.starts[max(first, 0) : last + 1], key=lambda s: abs(s - run.start)):
+        with suppress(Impossible):
+            runs = runs_around(editor, editor.unit_at(start), 2 * JMP_SIZE)
+            apart = (
+                other
+                for other in runs
+                if (other.end <= run.start or other.start >= run.end)
+                and abs(other.start - run.start) <= _EVICTION_REACH
+            )
+            yield from sorted(apart, key=lambda other: other.cost)[:1]
+
+
+def _evict_and_hop(editor: Editor, run: Run, victim: Run) -> None:
+    _detour(editor, victim)
+    _detour(editor, run, (victim.start + JMP_SIZE, victim.end))

@@ -1,0 +1,192 @@
+"""Turning units into ops that hold no sequence, wherever they are put."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from iced_x86 import Decoder, Mnemonic
+
+from ..cells import ANY, Cell, Cells, unsigned
+from ..draft import Draft
+from ..patterns import PatternSet
+from ..scan.matcher import match
+from ..tables import orc
+from ..tables.exceptions import Exceptions, handler_register
+from ..tables.jump_labels import JumpLabels
+from ..tables.locks import Locks
+from ..x86 import DS, ESCAPE, JMP, JMP_SHORT, LOCK, NOP, NOPS, nops
+from .ops import AFTER, Impossible, Op, branch, jump, plain, trap
+from .reencode import spellings
+from .split import Freedom, splits
+from .steps import Step
+from .targets import is_branch
+from .units import Unit, fields_of
+
+# A plain nop would complete `0f 01` as lgdt; behind a ds prefix it completes nothing.
+_SEPARATORS = (bytes([NOP]), bytes([DS, NOP]))
+_DEEPEST_REWRITE = 3  # a displacement and an immediate, each of which may need splitting
+
+
+class Lowering:
+    def __init__(self, draft: Draft, patterns: PatternSet) -> None:
+        self.draft = draft
+        self.patterns = patterns
+
+    def verbatim(self, unit: Unit) -> Op:
+        """A unit as it stands."""
+        unwind = self.draft.unwind
+        places = (unit.home, *unwind.changes(unit.home, unit.home + unit.end - unit.start))
+        return Op(
+            self.draft.read(unit.start, unit.end - unit.start),
+            tuple((address - unit.home, unwind.state_at(address)) for address in places),
+            fields_of(self.draft, unit.start, unit.end, keep_inner=unit.is_span),
+            tuple((entry.site - unit.start, entry) for entry in unit.entries),
+        )
+
+    def respelled(self, unit: Unit) -> Iterator[Op]:
+        """The other encodings of an instruction that have its length."""
+        original = self.verbatim(unit)
+        if unit.instruction.mnemonic == Mnemonic.NOP and not original.fields:
+            yield replace(original, code=nops(len(original.code)))
+        elif not is_branch(unit.instruction):
+            for step in spellings(self._step(unit, original)):
+                for op in self._encode(step, unit):
+                    if len(op.code) == len(original.code):
+                        yield op
+
+    def lower(self, unit: Unit, keep_short: bool = False) -> tuple[list[Op], list[Op]]:
+        """Clean ops for a unit, and any that must follow out of line to finish after a fault."""
+        op = self.verbatim(unit)
+        if unit.is_span:
+            return [op], []
+        if not keep_short:
+            op = _widened(unit, op)
+        ops = [op] if is_branch(unit.instruction) or self.is_clean(op) else self._cleaned(unit, op)
+        return self.route_faults(unit, self.separate(ops))
+
+    def route_faults(self, unit: Unit, ops: list[Op]) -> tuple[list[Op], list[Op]]:
+        """Make a fault restore the scratch registers before it reaches its fixup."""
+        entry = next((e for e in unit.entries if isinstance(e.table, Exceptions)), None)
+        if not entry:
+            return ops, []
+        index = next(index for index, op in enumerate(ops) if op.entries)
+        if entry.target == unit.end:
+            # This also suits the zero-padding handler, which takes the fixup for the access's end.
+            return [*ops[:index], replace(ops[index], resumes=AFTER), *ops[index + 1 :]], []
+        restore = ops[index + 1 :]
+        if not any(op.code not in _SEPARATORS for op in restore):
+            return ops, []
+        state = self.draft.unwind.state_at(entry.target)
+        stub = [
+            replace(restore[0], label=unit.start),
+            *restore[1:],
+            jump(entry.target, state),
+            trap(state),
+        ]
+        return [*ops[:index], replace(ops[index], resumes=unit.start), *restore], stub
+
+    def separate(self, ops: Sequence[Op]) -> list[Op]:
+        """Put a no-op wherever a sequence would span two ops."""
+        reach, joined = self.patterns.reach, list(ops[:1])
+        for op in ops[1:]:
+            unknown = [ANY] * reach
+            # The kernel may patch a site, and so change how it starts.
+            heads = (
+                [unknown] if op.entries else [cells[:reach] + unknown for cells in self._views(op)]
+            )
+            tails = [cells[-reach:] for cells in self._views(joined[-1])]
+            if any(self._spans(tail, head) for tail in tails for head in heads):
+                fitting = (
+                    s for s in _SEPARATORS if not any(self._spans(t, [*s, *unknown]) for t in tails)
+                )
+                joined.append(plain(next(fitting, _SEPARATORS[-1]), op.states[0][1]))
+            joined.append(op)
+        return joined
+
+    def is_clean(self, op: Op) -> bool:
+        return not any(any(match(self.patterns, 0, [*cells, DS, NOP])) for cells in self._views(op))
+
+    def freedom(self, unit: Unit) -> Freedom:
+        program, unwind = self.draft.program, self.draft.unwind
+        if unwind.table:
+            may_push = orc.allows_pushes(unwind.state_at(unit.home))
+        else:  # only entry code runs without a stack
+            low, high = map(program.kernel_symbol, ("__entry_text_start", "__entry_text_end"))
+            may_push = not (low and high and low <= unit.home < high)
+        faults = [handler_register(e) for e in unit.entries if isinstance(e.table, Exceptions)]
+        return Freedom(may_push, not program.is_kernel_code, next(iter(faults), None))
+
+    def _views(self, op: Op) -> list[list[Cell]]:
+        views = [op.cells(self.draft)]
+        if not self.draft.program.is_image and any(field.fixup for field in op.fields):
+            views.append(op.cells(self.draft, loaded=False))
+        return views
+
+    def _spans(self, tail: Cells, head: Cells) -> bool:
+        hits = match(self.patterns, -len(tail), [*tail, *head])
+        return any(hit.start < 0 < hit.end for hit in hits)
+
+    def _cleaned(self, unit: Unit, original: Op) -> list[Op]:
+        if unit.instruction.mnemonic == Mnemonic.NOP and not original.fields:
+            return [replace(original, code=nops(len(original.code)))]
+        step, freedom = self._step(unit, original), self.freedom(unit)
+        for depth in range(1, _DEEPEST_REWRITE + 1):
+            if ops := self._rewritten(step, unit, freedom, depth):
+                return ops
+        limit = "" if freedom.may_push else " that needs no stack, which may be unusable here"
+        raise Impossible(f"the instruction has no equivalent without the sequence{limit}")
+
+    def _rewritten(self, step: Step, unit: Unit, freedom: Freedom, depth: int) -> list[Op] | None:
+        for steps in chain(([other] for other in spellings(step)), splits(step, freedom)):
+            ops: list[Op] = []
+            for part in steps:
+                clean = [op for op in self._encode(part, unit) if self.is_clean(op)]
+                if not clean and depth > 1:
+                    clean = self._rewritten(part, unit, freedom, depth - 1) or []
+                if not clean:
+                    break
+                ops += clean
+            else:
+                return ops
+        return None
+
+    def _step(self, unit: Unit, op: Op) -> Step:
+        decoder = Decoder(64, op.code, ip=unsigned(unit.start))
+        instruction = decoder.decode()
+        offsets = decoder.get_constant_offsets(instruction)
+        fixups = {field.offset: field.fixup for field in op.fields}
+        displacement = fixups.get(offsets.displacement_offset) if offsets.has_displacement else None
+        immediate = fixups.get(offsets.immediate_offset) if offsets.has_immediate else None
+        return Step(instruction, displacement, immediate, is_principal=True)
+
+    def _encode(self, step: Step, unit: Unit) -> Iterator[Op]:
+        """The op for a step, unless it has no encoding."""
+        try:
+            op = step.encode(self.draft.unwind.state_at(unit.home))
+        except Impossible:
+            return
+        if step.is_principal:
+            # A lock entry names the prefix, which the encoder may have put elsewhere.
+            offsets = [
+                op.code.find(LOCK) if isinstance(e.table, Locks) else 0 for e in unit.entries
+            ]
+            if -1 in offsets:
+                return
+            op = replace(op, entries=tuple(zip(offsets, unit.entries, strict=True)))
+        yield op
+
+
+def _widened(unit: Unit, op: Op) -> Op:
+    """Short branches and short static keys in their 32-bit forms, which reach from anywhere."""
+    if (
+        len(op.code) == 2
+        and not op.fields
+        and any(isinstance(e.table, JumpLabels) for e in unit.entries)
+    ):
+        return replace(op, code=NOPS[5])
+    if not is_branch(unit.instruction) or op.fields[0].size == 4:
+        return op
+    opcode, target = op.code[-2], op.fields[0].target
+    assert target is not None
+    wide = bytes([JMP]) if opcode == JMP_SHORT else bytes([ESCAPE, opcode + 0x10])
+    return replace(branch(wide, target, op.states[0][1]), entries=op.entries)

@@ -1,0 +1,163 @@
+"""The reasons to leave code alone. When unsure, these say no."""
+
+from collections.abc import Set
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from iced_x86 import Code, FlowControl, Instruction, Mnemonic, OpKind, RegisterExt
+
+from ..cells import signed
+from ..draft import Draft
+from ..formats import elf
+from ..patterns import load_data
+from ..scan.listing import Block, Listing
+from ..tables.locks import Locks
+from ..tables.orc import UNDEFINED
+from ..tables.returns import Returns
+from .ops import Impossible
+from .targets import Targets, ends_flow
+from .units import Unit
+
+# These depend on their address or on the instruction beside them, or have no 32-bit form.
+_IMMOVABLE_NAMES = """
+    STI HLT MWAIT MWAITX IRET IRETD IRETQ RETF SYSCALL SYSENTER SYSRET SYSRETQ SYSEXIT SYSEXITQ
+    ERETS ERETU SWAPGS VERW INT INT1 INT3 ENDBR32 ENDBR64 XBEGIN LOOP LOOPE LOOPNE JRCXZ JECXZ
+    VMLAUNCH VMRESUME VMRUN LSS LFS LGS UD0 UD1
+"""
+_IMMOVABLE = frozenset(getattr(Mnemonic, name) for name in _IMMOVABLE_NAMES.split())
+_UNTHUNKED = (FlowControl.RETURN, FlowControl.INDIRECT_BRANCH)
+_REPLACEMENTS = ".altinstr_replacement"
+
+
+class Obstacles:
+    def __init__(self, draft: Draft, listing: Listing, targets: Targets, kept: Set[int]) -> None:
+        self.draft = draft
+        self.program = draft.program
+        self.listing = listing
+        self.targets = targets
+        self._kept = kept  # the first bytes of sequences that are to stay where they are
+        self._claimed: dict[int, bool] = {}
+
+    def claim(self, start: int, end: int) -> None:
+        """Keep later edits out of a range, since the listing no longer describes it."""
+        for address in range(start, end):
+            self.draft.set(self._claimed, address, True)
+
+    def is_claimed(self, start: int, end: int) -> bool:
+        return not self._claimed.keys().isdisjoint(range(start, end))
+
+    def is_replacement(self, address: int) -> bool:
+        return self.program.region_at(address).section.name == _REPLACEMENTS
+
+    def check_untouched(self, unit: Unit) -> None:
+        if self.is_claimed(unit.start, unit.end):
+            raise Impossible("an edit for another finding is in the way")
+        if not self._kept.isdisjoint(range(unit.start, unit.end)):
+            raise Impossible("an intended instruction that stays is in the way")
+        if section := self.targets.unknown_section_naming(unit.start, unit.end):
+            raise Impossible(f"section {section}, whose meaning is unknown, refers to it")
+
+    def check_editable(self, unit: Unit) -> None:
+        """Raise unless the unit is certainly code, and nothing else depends on its bytes."""
+        self.check_untouched(unit)
+        block = self.listing.block_at(unit.start)
+        if not block.decodes_cleanly or unit.end > block.end:
+            raise Impossible("the code around it does not decode cleanly")
+        if not self._is_reached(block, unit.start):
+            raise Impossible("nothing is known to run it, so it may be data")
+        boundaries = {signed(instruction.ip) for instruction in unit.instructions}
+        for entry in unit.entries:
+            if entry.table.pins:
+                raise Impossible(entry.table.pins)
+            if entry.site not in boundaries and not isinstance(entry.table, Locks):
+                raise Impossible(f"an entry of {entry.table.name} points inside it")
+        for _, source in self.targets.between(unit.start + 1, unit.end):
+            if not (unit.is_span and unit.start <= source < unit.end):
+                raise Impossible("something may branch into the middle of it")
+
+    def check_veneer(self, unit: Unit) -> None:
+        self.check_editable(unit)
+        self.check_not_fragile(unit.start, for_veneer=True)
+
+    def check_movable(self, unit: Unit) -> None:
+        self.check_editable(unit)
+        self.check_not_fragile(unit.start)
+        for instruction in unit.instructions:
+            if not (unit.is_span and instruction.code == Code.INT3):
+                self.check_instruction(instruction)
+        block = self.listing.block_at(unit.start)
+        index = block.index_of(unit.start)
+        if index and _shadows_next(block.instructions[index - 1]):
+            raise Impossible("it runs in the interrupt shadow of the instruction before it")
+
+    def check_instruction(self, instruction: Instruction) -> None:
+        # Whoever left a return bare among thunks had a reason, which may involve its address.
+        bare = instruction.flow_control in _UNTHUNKED and self._has_thunks
+        far = instruction.is_jmp_far_indirect or instruction.is_call_far_indirect
+        if bare or far or instruction.mnemonic in _IMMOVABLE or _loads_segment(instruction):
+            raise Impossible("the instruction depends on where it runs")
+
+    def check_surroundings(self, unit: Unit) -> None:
+        """Raise unless the padding after a unit may hold a jump."""
+        block = self.listing.block_at(unit.start)
+        if not block.decodes_cleanly or not self._is_reached(block, unit.start):
+            raise Impossible()
+        self.check_not_fragile(unit.start)
+
+    def is_dead(self, unit: Unit) -> bool:
+        """Whether padding that nothing falls into is also out of reach of every branch."""
+        return (
+            unit.is_padding
+            and not self.is_claimed(unit.start, unit.end)
+            and not self.targets.between(unit.start, unit.end)
+            and not self.targets.unknown_section_naming(unit.start, unit.end)
+            and not self.draft.fixups_over(unit.start, unit.end)
+        )
+
+    @cached_property
+    def _has_thunks(self) -> bool:
+        return bool(self.draft.tables.of(Returns))
+
+    def _is_reached(self, block: Block, address: int) -> bool:
+        if self.draft.unwind.state_at(address) != UNDEFINED or self.is_replacement(address):
+            return True  # objtool followed the code there
+        index = block.index_of(address)
+        while index and not _stops(block.instructions[index - 1]):
+            index -= 1
+        first, types = block.starts[index], self.program.symbols.types_at(block.start)
+        if elf.STT_OBJECT in types:
+            return False
+        if self.targets.branches_to(first, address + 1):
+            return True
+        if first == block.start and (types or first == self.program.region_at(first).start):
+            return elf.STT_FUNC in types or not self.targets.is_operand(first)
+        return any(
+            self.targets.is_pointed_at(start) and not self.targets.is_operand(start)
+            for start in block.starts[index : block.index_of(address) + 1]
+        )
+
+    def check_not_fragile(self, address: int, for_veneer: bool = False) -> None:
+        if not self.program.is_image:
+            return
+        names = self.program.names_for(address)
+        for rule in load_data("fragile.toml")["code"]:
+            if for_veneer and rule.get("veneers"):
+                continue
+            ranges = (map(self.program.kernel_symbol, pair) for pair in rule.get("ranges", ()))
+            if any(low and high and low <= address <= high for low, high in ranges) or any(
+                fnmatchcase(name, glob) for name in names for glob in rule["symbols"]
+            ):
+                raise Impossible(rule["reason"])
+
+
+def _stops(instruction: Instruction) -> bool:
+    return ends_flow(instruction) or instruction.code == Code.INT3
+
+
+def _loads_segment(instruction: Instruction) -> bool:
+    names_register = instruction.op_count and instruction.op0_kind == OpKind.REGISTER
+    return bool(names_register and RegisterExt.is_segment_register(instruction.op0_register))
+
+
+def _shadows_next(instruction: Instruction) -> bool:
+    return instruction.mnemonic == Mnemonic.STI or _loads_segment(instruction)

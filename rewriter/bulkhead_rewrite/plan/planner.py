@@ -1,0 +1,83 @@
+"""Working through the hits, trying the cheapest strategy first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..scan.matcher import Hit
+from .detours import detours, hops
+from .editor import Attempt, Change, Editor
+from .in_place import reencodings, shifts
+from .ops import Impossible
+from .replacements import replacement_edits
+from .room import FAR_SKIPS, NEAR_SKIPS
+from .veneers import veneers
+
+Strategy = Callable[[Editor, Hit], Iterator[Attempt]]
+
+_FOR_CODE: tuple[Strategy, ...] = (reencodings, shifts, veneers, detours, replacement_edits, hops)
+_FOR_REPLACEMENTS: tuple[Strategy, ...] = (reencodings, replacement_edits)
+_NEIGHBOURHOOD = 32
+_NO_RUN = "no run of instructions around it can move, and there is no padding within reach"
+
+
+@dataclass(frozen=True)
+class Plan:
+    changes: tuple[Change, ...]
+    causes: dict[int, str]  # why a hit stays, by its address
+
+
+def plan(editor: Editor, hits: Sequence[Hit]) -> Plan:
+    causes: dict[int, str] = {}
+    done: list[tuple[Hit, int]] = []  # each fixed hit, with the checkpoint before its edit
+    # Fixing a stored replacement fixes its copies, so those come first.
+    for hit in sorted(hits, key=lambda hit: not editor.obstacles.is_replacement(hit.start)):
+        checkpoint = editor.draft.checkpoint()
+        if not editor.is_present(hit):
+            continue
+        if (cause := _fix(editor, hit)) is None:
+            done.append((hit, checkpoint))
+        elif not _fix_before_neighbours(editor, hit, done, hits):
+            causes.setdefault(hit.start, cause)
+    return Plan(tuple(editor.changes), causes)
+
+
+def _fix(editor: Editor, hit: Hit) -> str | None:
+    """Remove one hit, or say why that cannot be done."""
+    editor.obstacles_met.clear()
+    strategies = _FOR_REPLACEMENTS if editor.obstacles.is_replacement(hit.start) else _FOR_CODE
+    for editor.skips in (NEAR_SKIPS, FAR_SKIPS):
+        for strategy in strategies:
+            for attempt in strategy(editor, hit):
+                with editor.noting_obstacle(), editor.transaction():
+                    attempt()
+                    if editor.is_present(hit):
+                        raise Impossible()
+                    return None
+    return "; ".join(editor.obstacles_met) or _NO_RUN
+
+
+def _fix_before_neighbours(
+    editor: Editor, hit: Hit, done: list[tuple[Hit, int]], hits: Sequence[Hit]
+) -> bool:
+    """Earlier edits may have taken the instructions that `hit` needs: let it choose first."""
+    first = len(done)
+    while first and abs(done[first - 1][0].start - hit.start) <= _NEIGHBOURHOOD:
+        first -= 1
+    if first == len(done):
+        return False
+    (earliest, checkpoint), earlier = done[first], [other for other, _ in done[first:]]
+    affected = [other for other in hits if earliest.start <= other.start < hit.start]
+    for order in ([hit, *affected], earlier):
+        editor.draft.roll_back(checkpoint)
+        del done[first:]
+        for other in order:
+            before = editor.draft.checkpoint()
+            if editor.is_present(other):
+                if _fix(editor, other) is not None:
+                    break
+                done.append((other, before))
+        else:
+            if order is not earlier:
+                done.clear()  # no longer in address order, so not to be redone again
+                return True
+    return False

@@ -1,0 +1,92 @@
+"""Where new code can go.
+
+An image has gaps of int3 where the linker aligned the entry code. An object's trampolines go at
+the end of the section that they serve: distances stay known, so they can be checked here rather
+than left to the loader, and the code keeps its section's lifetime and lock patching.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+
+from ..draft import Draft
+from ..program.program import Region
+from ..x86 import traps
+
+Gap = tuple[int, int]
+
+_SMALLEST_GAP = 8192  # longer than the hypercall page, which only looks empty
+_MARGIN = 16  # left as int3, to stop speculation and to put decoders back in step
+_LARGE_PAGE = 2 << 20
+_UNBOUNDED = 1 << 29
+_SCRAPS_TRIED = 4
+_SMALLEST_SCRAP = 6
+
+# Skipping ahead changes the low byte of each displacement, then the second, then the third.
+NEAR_SKIPS = (0, 1, 2, 3, 0x10, 0x40, 0x80, 0x100, 0x200)
+FAR_SKIPS = (0x1000, 0x4000, 0x10000, 0x20000)
+
+
+class Room:
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.program = draft.program
+        self._free: dict[Gap, tuple[Gap, ...]] = {}
+
+    def candidates(self, site: int, size: int, skips: tuple[int, ...]) -> Iterator[int]:
+        """Addresses for `size` bytes of code that serves `site`, best first."""
+        for gap in self._gaps_for(site):
+            *scraps, (start, end) = self._free.get(gap, (gap,))
+            if not skips[0]:
+                yield from islice(
+                    (low for low, high in scraps if high - low >= size), _SCRAPS_TRIED
+                )
+            yield from (start + skip for skip in skips if start + skip + size <= end)
+
+    def take(self, site: int, start: int, end: int) -> None:
+        gap = next(gap for gap in self._gaps_for(site) if gap[0] <= start < gap[1])
+        *scraps, last = self._free.get(gap, (gap,))
+        for index, (low, high) in enumerate([*scraps, last]):
+            if low <= start < high:
+                before = [(low, start)] if start - low >= _SMALLEST_SCRAP else []
+                if index == len(scraps):
+                    scraps, last = scraps + before, (end, high)
+                else:
+                    scraps[index : index + 1] = [*before, (end, high)]
+                break
+        self.draft.set(self._free, gap, (*scraps, last))
+
+    def _gaps_for(self, site: int) -> list[Gap]:
+        if not self.program.is_image:
+            end = self.program.region_at(site).end
+            return [(end + 1, end + _UNBOUNDED)]
+        # Page-table isolation maps the entry pages for user space too. Entry code needs that;
+        # anything else would only be exposed to Meltdown there, so it is the last resort.
+        shared = [gap for gap in self._image_gaps if self._in_entry_pages(gap[0])]
+        private = [gap for gap in self._image_gaps if gap not in shared]
+        return shared if self._in_entry_pages(site) else private + shared
+
+    def _in_entry_pages(self, address: int) -> bool:
+        low, high = map(self.program.kernel_symbol, ("__entry_text_start", "__entry_text_end"))
+        return bool(
+            low and high and low - low % _LARGE_PAGE <= address < high + -high % _LARGE_PAGE
+        )
+
+    @cached_property
+    def _image_gaps(self) -> list[Gap]:
+        text = self.program.region_named(".text")
+        return list(self._int3_runs(text)) if text else []
+
+    def _int3_runs(self, text: Region) -> Iterator[Gap]:
+        data, shift = self.program.elf.data, text.section.offset - text.start
+        limit = min(text.end, self.program.kernel_symbol("_etext") or text.end) + shift
+        position = text.section.offset
+        while (start := data.find(traps(_SMALLEST_GAP), position, limit)) >= 0:
+            run = re.compile(b"\xcc+").match(data, start, limit)
+            assert run
+            position = run.end()
+            low = start - shift + _MARGIN
+            high = min(position - shift, self.program.symbols.after(low) or text.end) - _MARGIN
+            if low < high:
+                yield low, high

@@ -1,0 +1,127 @@
+"""Runs: neighbouring units that can be displaced together, and dead bytes near them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from iced_x86 import FlowControl
+
+from ..tables.alternatives import Alternatives
+from ..x86 import INT3, JMP_SHORT_SIZE, JMP_SIZE
+from .editor import Editor, Range
+from .ops import Impossible
+from .targets import ends_flow
+from .units import Unit
+
+_MOST_NEIGHBOURS = 10  # on each side
+_CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
+
+
+@dataclass(frozen=True)
+class Run:
+    units: tuple[Unit, ...]
+    end: int  # past any dead padding that it takes in
+    is_inside_span: bool = False
+
+    @property
+    def start(self) -> int:
+        return self.units[0].start
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        """A moved call hides its caller's name from backtraces, so it weighs most."""
+        calls = sum(unit.instruction.flow_control in _CALLS for unit in self.units)
+        return 2 * calls + sum(bool(unit.entries) for unit in self.units), self.end - self.start
+
+
+def runs_around(editor: Editor, unit: Unit, size: int, bounds: Range | None = None) -> list[Run]:
+    """The runs of at least `size` bytes that hold `unit`. `bounds` confines them within a span."""
+    editor.obstacles.check_movable(unit)
+    if bounds and unit.entries:
+        raise Impossible(f"its entry in {unit.entries[0].table.name} also serves an alternative")
+    before, after = _neighbours(editor, unit, -1, bounds), _neighbours(editor, unit, +1, bounds)
+    runs = []
+    for left in range(len(before) + 1):
+        long_enough = []
+        for right in range(len(after) + 1):
+            units = (*reversed(before[:left]), unit, *after[:right])
+            end = units[-1].end
+            if end - units[0].start < size and not bounds:
+                end = dead_padding_after(editor, units[-1])
+            if end - units[0].start >= size:
+                long_enough.append(Run(units, end, bool(bounds)))
+            if len(long_enough) == 2:  # the second is for when the first makes a new sequence
+                break
+        runs += long_enough
+        if unit.end - units[0].start >= size + JMP_SIZE and left:
+            break
+    return runs
+
+
+def span_interior(editor: Editor, unit: Unit) -> Range | None:
+    """The part of an alternative's site around `unit` that a detour may be carved out of.
+
+    Such a detour serves the original code, and vanishes with it when the kernel patches the site.
+    """
+    spans = [e for e in editor.draft.entries_over(unit.start, unit.end) if e.table.has_spans]
+    if not spans or any(
+        not isinstance(e.table, Alternatives) or e.table.is_direct_call(e) for e in spans
+    ):
+        return None
+    low = max(entry.site for entry in spans)
+    high = min(entry.site + entry.table.site_size(entry, editor.draft) for entry in spans)
+    others = [
+        e for e in editor.draft.entries_over(low, high) if e.table.has_spans and e not in spans
+    ]
+    return None if others or low > unit.start or high < unit.end else (low, high)
+
+
+def dead_padding_after(editor: Editor, unit: Unit) -> int:
+    """The end of the padding that follows a unit, if nothing can run it."""
+    end, block = unit.end, editor.listing.block_at(unit.start)
+    while (
+        unit.ends_flow
+        and end < block.end
+        and editor.obstacles.is_dead(padding := editor.unit_at(end))
+    ):
+        end = padding.end
+    return end
+
+
+def holes_near(editor: Editor, address: int) -> Iterator[Range]:
+    """Dead bytes that hold a jump and that a short jump at `address` may reach."""
+    low, high = address + JMP_SHORT_SIZE - 128, address + JMP_SHORT_SIZE + 128
+    yield from (
+        (s, editor.spare[s]) for s in range(low, high) if editor.spare.get(s, s) - s >= JMP_SIZE
+    )
+    for block in editor.targets.blocks_around(address, address + JMP_SHORT_SIZE):
+        for index in range(max(block.index_of(low), 0), block.index_of(high) + 1):
+            if not ends_flow(block.instructions[index]):
+                continue
+            unit = editor.unit_at(block.starts[index])
+            with suppress(Impossible):
+                editor.obstacles.check_surroundings(unit)
+                start = unit.end + (editor.draft.read(unit.end, 1)[0] == INT3)
+                end = dead_padding_after(editor, unit)
+                if end - start >= JMP_SIZE and low <= start < high:
+                    yield start, end
+
+
+def _neighbours(editor: Editor, unit: Unit, direction: int, bounds: Range | None) -> list[Unit]:
+    block = editor.listing.block_at(unit.start)
+    low, high = bounds or (block.start, block.end)
+    found: list[Unit] = []
+    with suppress(Impossible):
+        while len(found) < _MOST_NEIGHBOURS and sum(u.end - u.start for u in found) < 2 * JMP_SIZE:
+            address = unit.end if direction > 0 else unit.start - 1
+            if not low <= address < high:
+                break
+            other = editor.unit_at(address, split_spans=bool(bounds))
+            earlier, later = (unit, other)[::direction]
+            if earlier.ends_flow or editor.targets.between(later.start, later.start + 1):
+                break
+            if bounds and (other.entries or other.start < low or other.end > high):
+                break
+            editor.obstacles.check_movable(other)
+            found.append(unit := other)
+    return found

@@ -1,0 +1,58 @@
+"""Instructions in decoded form, as the rewrites take and produce them."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from iced_x86 import Code, Encoder, Instruction, OpKind
+
+from ..cells import signed
+from ..program.fixups import Fixup
+from ..tables.orc import after_pushing
+from .ops import Field, Impossible, Op
+
+
+@dataclass(frozen=True)
+class Step:
+    instruction: Instruction
+    displacement: Fixup | None = None
+    immediate: Fixup | None = None
+    depth: int = 0  # bytes that earlier steps have pushed
+    is_principal: bool = False  # it stands for the original, whose table entries follow it
+
+    @property
+    def has_memory_operand(self) -> bool:
+        return OpKind.MEMORY in map(self.instruction.op_kind, range(self.instruction.op_count))
+
+    @property
+    def code_name(self) -> str:
+        """iced's name for the encoding, such as ADD_RM32_IMM8."""
+        return _code_names()[self.instruction.code]
+
+    def encode(self, state: int) -> Op:
+        encoder = Encoder(64)
+        try:
+            encoder.encode(self.instruction, self.instruction.ip)
+        except ValueError as error:
+            raise Impossible(str(error)) from None
+        code, offsets, fields = encoder.take_buffer(), encoder.get_constant_offsets(), []
+        for fixup, offset, size in (
+            (self.displacement, offsets.displacement_offset, offsets.displacement_size),
+            (self.immediate, offsets.immediate_offset, offsets.immediate_size),
+        ):
+            if fixup and fixup.size != size:
+                raise Impossible("a relocated field would change its size")
+            if offset == offsets.displacement_offset and self.instruction.is_ip_rel_memory_operand:
+                target = signed(self.instruction.ip_rel_memory_address)
+                fields.append(Field(offset, size, fixup, target, len(code)))
+            elif fixup:
+                fields.append(Field(offset, size, fixup))
+        return Op(code, ((0, after_pushing(state, self.depth)),), tuple(fields))
+
+
+def code_named(name: str) -> int | None:
+    return getattr(Code, name, None)
+
+
+@cache
+def _code_names() -> dict[int, str]:
+    return {value: name for name, value in vars(Code).items() if name.isupper()}

@@ -1,0 +1,210 @@
+"""Every address that control may reach other than by falling through.
+
+Missing one corrupts the kernel, while an extra one only rules out an edit. So 32-bit branches
+and pointers are collected from all bytes that look like them, without decoding.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from iced_x86 import FlowControl, Instruction, OpKind
+
+from ..cells import Addresses, signed
+from ..formats import elf
+from ..program.fixups import NOWHERE
+from ..program.program import Program, Region
+from ..scan.listing import Block, Listing
+from ..tables import KINDS, Tables
+
+# Sections that hold ordinary data, or pointers to the starts of functions. Any other section
+# that names code may be a patch table that we do not know, so what it names stays as it is.
+_PLAIN_DATA = re.compile(
+    r"\.(init\.|exit\.|ref\.|mem(init|exit)\.)?(ro)?data|\.[a-z_]*initcall|\.init\.setup|\.pci_fixup"
+    r"|_*(ksymtab|kcrctab|param|modver|dyndbg|versions|tracepoint|bpf_raw_tp|ftrace_|init_rodata)"
+    r"|\.(init|fini)_array|\.[cd]tors|\.eh_frame|\.gnu\.linkonce\.this_module|\.BTF|\.notes?\b"
+    r"|__patchable_function_entries|_kprobe_blacklist|_error_injection_whitelist|\.orc_"
+    r"|\.x86_cpu_dev|\.apicdrivers|\.vvar|\.init\.scratch|\.tracedata|\.builtin_fw|\.export_symbol"
+    r"|\.printk_index|\.kunit_|\.static_call_tramp_key|\.modinfo"
+)
+_SHORT_REACH = 130  # from the start of a short branch to its target
+_ENDS_FLOW = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN)
+
+
+def ends_flow(instruction: Instruction) -> bool:
+    return instruction.flow_control in _ENDS_FLOW
+
+
+def is_branch(instruction: Instruction) -> bool:
+    return bool(instruction.op_count) and instruction.op0_kind == OpKind.NEAR_BRANCH64
+
+
+class _References:
+    """Pairs of a target and the place that names it, searchable by target."""
+
+    def __init__(self, pairs: list[tuple[Addresses, Addresses]]) -> None:
+        targets, sources = (np.concatenate(side) for side in zip(*pairs, strict=True))
+        order = np.argsort(targets)
+        self._targets, self._sources = targets[order], sources[order]
+
+    def between(self, start: int, end: int) -> list[tuple[int, int]]:
+        span = slice(*self._targets.searchsorted((start, end)).tolist())
+        return list(zip(self._targets[span].tolist(), self._sources[span].tolist(), strict=True))
+
+
+_NONE = (np.empty(0, np.int64),) * 2
+
+
+class Targets:
+    def __init__(self, program: Program, tables: Tables, listing: Listing) -> None:
+        self.program = program
+        self._tables = tables
+        self._listing = listing
+        self._short_branches: dict[Block, list[tuple[int, int]]] = {}
+
+    def between(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The targets in a range, each with the address that refers to it."""
+        symbols = self.program.symbols.addresses
+        named = symbols[slice(*symbols.searchsorted((start, end)).tolist())].tolist()
+        return [
+            *self.branches_to(start, end),
+            *self._addresses_taken.between(start, end),
+            *((address, NOWHERE) for address in named),
+        ]
+
+    def branches_to(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The targets in a range that are known to be run, not merely pointed at."""
+        found = self._branches.between(start, end)
+        for block in self.blocks_around(start, end):
+            found += [pair for pair in self._short_branches_in(block) if start <= pair[0] < end]
+        return found
+
+    def is_operand(self, address: int) -> bool:
+        """Whether code takes this address, as it would for a table kept among instructions."""
+        sources = [source for _, source in self._addresses_taken.between(address, address + 1)]
+        return bool(self.program.in_code(np.array(sources, np.int64)).any())
+
+    def is_pointed_at(self, address: int) -> bool:
+        return bool(self._addresses_taken.between(address, address + 1))
+
+    def unknown_section_naming(self, start: int, end: int) -> str | None:
+        for _, source in self._pinned.between(start, end):
+            return self.program.region_at(source).section.name
+        return None
+
+    def blocks_around(self, start: int, end: int) -> Iterator[Block]:
+        """The blocks from which a short branch can reach a range."""
+        region = self.program.region_at(start)
+        address = max(start - _SHORT_REACH, region.start)
+        while address < min(end + _SHORT_REACH, region.end):
+            block = self._listing.block_at(address)
+            yield block
+            address = block.end
+
+    def _short_branches_in(self, block: Block) -> list[tuple[int, int]]:
+        if block not in self._short_branches:
+            if block.decodes_cleanly:
+                found = [
+                    (signed(instruction.near_branch_target), start)
+                    for start, instruction in zip(block.starts, block.instructions, strict=True)
+                    if instruction.len < 5 and is_branch(instruction)
+                ]
+            else:  # take any byte that could be one
+                code = self.program.read(block.start, block.end - block.start + 1)
+                found = [
+                    (block.start + match.end() + 1 + signed(match[1][0], 1), NOWHERE)
+                    for match in re.finditer(rb"[\x70-\x7f\xe0-\xe3\xeb](?=(.))", code, re.DOTALL)
+                ]
+            self._short_branches[block] = found
+        return self._short_branches[block]
+
+    @cached_property
+    def _branches(self) -> _References:
+        pairs = [_NONE]
+        for region in self.program.code:
+            code = self.program.bytes_of(region)
+            is_jcc = (code[:-1] == 0x0F) & (code[1:] & 0xF0 == 0x80)
+            is_xbegin = (code[:-1] == 0xC7) & (code[1:] == 0xF8)
+            fields = (
+                np.flatnonzero(code & 0xFE == 0xE8) + 1,
+                np.flatnonzero(is_jcc | is_xbegin) + 2,
+            )
+            pairs.append(self._rel32(region.start + np.concatenate(fields)))
+        for table in self._tables.all:
+            if table.branches_to_target:
+                pairs.append((table.targets, np.full_like(table.targets, NOWHERE)))
+        return _References(pairs)
+
+    @cached_property
+    def _addresses_taken(self) -> _References:
+        program, pairs = self.program, [_NONE]
+        for region in program.code:
+            code = program.bytes_of(region)
+            is_lea = (code[:-1] == 0x8D) & (code[1:] & 0xC7 == 0x05)
+            pairs.append(self._rel32(region.start + np.flatnonzero(is_lea) + 2))
+        fields = program.fixup_addresses
+        if not program.is_image:
+            absolute = ~program.fixups["relative"]
+            pairs.append(self._in_code(program.fixups["target"][absolute], fields[absolute]))
+            pairs += [pair for region in self._data for pair in self._relocated_pointers(region)]
+            return _References(pairs)
+        if len(fields):
+            fields = fields[program.fixups["slide"] > 0]
+            pairs.append(self._in_code(program.rel32_targets(fields) - fields - 4, fields))
+        for region in self._data if len(fields) else (*self._data, *program.code):
+            pairs += self._stored_pointers(region)
+        return _References(pairs)
+
+    @cached_property
+    def _pinned(self) -> _References:
+        pairs = [_NONE]
+        for region in self._data:
+            if _PLAIN_DATA.match(region.section.name):
+                continue
+            if self.program.is_image:
+                fields = np.arange(region.start, region.end - 3, 4)
+                pairs += [self._in_code(self.program.rel32_targets(fields) - 4, fields)]
+                pairs += self._stored_pointers(region)
+            else:
+                pairs += self._relocated_pointers(region)
+        return _References(pairs)
+
+    @cached_property
+    def _data(self) -> list[Region]:
+        return [
+            region
+            for region in self.program.regions
+            if not region.section.is_code
+            and not any(kind.is_named(region.section.name) for kind in KINDS)
+            and not region.section.name.startswith((".orc_", ".BTF"))
+        ]
+
+    def _rel32(self, fields: Addresses) -> tuple[Addresses, Addresses]:
+        return self._in_code(self.program.rel32_targets(fields), fields - 1)
+
+    def _in_code(self, targets: Addresses, sources: Addresses) -> tuple[Addresses, Addresses]:
+        inside = self.program.in_code(targets)
+        return targets[inside], sources[inside]
+
+    def _stored_pointers(self, region: Region) -> Iterator[tuple[Addresses, Addresses]]:
+        """Whatever reads as a code address: 64 bits wide in data, 32 in an instruction."""
+        stored, width = self.program.bytes_of(region), 4 if region.section.is_code else 8
+        low, high = self.program.code[0].start, self.program.code[-1].end
+        for phase in range(min(width, len(stored))):
+            words = stored[phase:][: (len(stored) - phase) // width * width].view(f"<i{width}")
+            index = np.flatnonzero((words >= low) & (words < high))
+            yield self._in_code(words[index].astype(np.int64), region.start + phase + index * width)
+
+    def _relocated_pointers(self, region: Region) -> Iterator[tuple[Addresses, Addresses]]:
+        relocations = self.program.relocations_of(region)
+        yield self._in_code(relocations["target"], relocations["address"])
+        # A position-independent switch table counts from its start, which some `lea` names.
+        relative = relocations[relocations["type"] == elf.R_X86_64_PC32]
+        bases = self.program.fixups["target"][self.program.fixups["relative"]] + 4
+        bases = np.unique(bases[(bases >= region.start) & (bases < region.end)])
+        if len(relative) and len(bases):
+            base = bases[np.maximum(np.searchsorted(bases, relative["address"], "right") - 1, 0)]
+            yield self._in_code(
+                relative["target"] - relative["address"] + base, relative["address"]
+            )

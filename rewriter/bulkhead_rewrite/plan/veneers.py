@@ -1,0 +1,81 @@
+"""Veneers: a branch keeps its place, and reaches its target through one more jump."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ..scan.matcher import Hit
+from ..tables.call_depth import PADDING_CAUSE, CallSites
+from ..tables.jump_labels import JumpLabels
+from ..x86 import NOP
+from .editor import Attempt, Change, Editor, Range
+from .ops import Impossible, Op, branch, jump, place, plain, size_of, trap, vacate
+from .targets import is_branch
+from .units import Unit
+
+
+def veneers(editor: Editor, hit: Hit) -> Iterator[Attempt]:
+    for form in hit.forms:
+        if form.cause == PADDING_CAUSE:
+            yield partial(_divert_callers, editor, form.address + len(form.cells))
+    for unit in editor.units_over(hit.start, hit.end):
+        if unit.end - unit.start >= 5 and not unit.is_span:
+            yield partial(_veneer, editor, unit)
+
+
+def _veneer(editor: Editor, unit: Unit) -> None:
+    draft = editor.draft
+    keys = [entry for entry in unit.entries if isinstance(entry.table, JumpLabels)]
+    is_counted = any(isinstance(entry.table, CallSites) for entry in unit.entries)
+    # The kernel reads the target at every other kind of site, so those move instead.
+    if len(keys) + is_counted != len(unit.entries) or not (keys or is_branch(unit.instruction)):
+        raise Impossible()
+    editor.obstacles.check_veneer(unit)
+    original = editor.lowering.verbatim(unit)
+    field = original.fields[0] if original.fields else None
+    target = field.target if field else keys[0].target
+    assert target is not None
+    is_call = unit.instruction.is_call_near
+    state = _entry_state(editor) if is_call else original.states[0][1]
+    padding = _padding(editor, target, state) if is_counted else []
+    ops = [*padding, jump(target, state, field.fixup if field else None), trap(state)]
+    vacate(draft, unit.start, unit.end, original.code)
+
+    def link(address: int) -> list[Range]:
+        address += size_of(padding)
+        if field:
+            place(draft, [branch(original.code[:-4], address, state)], unit.start)
+        for entry in keys:
+            draft.update(entry, target=address)
+        if padding:
+            draft.set(draft.counted, address, True)
+        return [(unit.start, unit.end)]
+
+    editor.record(Change("veneer", unit.start, unit.end, (editor.add_code(unit.start, ops, link),)))
+
+
+def _divert_callers(editor: Editor, function: int) -> None:
+    """Keep the kernel from filling a function's padding, by leaving it no counted call."""
+    call_sites = editor.draft.tables.call_sites
+    assert call_sites
+    if function in editor.scanner.indirect_callees:
+        raise Impossible("a static or paravirt call leads to this function, and cannot be diverted")
+    for site in call_sites.sites[call_sites.live[call_sites.callees == function]].tolist():
+        if not any(c.strategy == "veneer" and c.start == site for c in editor.changes):
+            _veneer(editor, editor.unit_at(site))
+    editor.draft.set(editor.draft.counted, function, False)
+
+
+def _padding(editor: Editor, target: int, state: int) -> list[Op]:
+    """Room for the kernel to count the call in, as it would have before the target."""
+    call_sites = editor.draft.tables.call_sites
+    assert call_sites
+    if target in call_sites.uncounted:
+        raise Impossible()
+    return [plain(bytes([NOP]) * call_sites.padding_size, state)]
+
+
+def _entry_state(editor: Editor) -> int:
+    orc = editor.draft.tables.orc
+    if orc and orc.function_entry_state is None:
+        raise Impossible()
+    return (orc and orc.function_entry_state) or 0

@@ -1,0 +1,1 @@
+"""One view of an image or an object: addresses, symbols and relocated fields."""

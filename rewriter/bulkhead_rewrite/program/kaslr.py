@@ -1,0 +1,77 @@
+"""Which fields of an image move with the KASLR slide.
+
+A bzImage carries them as a list after the ELF file. A vmlinux in a build tree carries ordinary
+relocations, from which arch/x86/tools/relocs.c derives that list.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cells import Addresses
+from ..errors import InputError
+from ..formats import elf
+from ..formats.elf import Elf
+from .fixups import FIXUP
+
+# Size and direction of the three parts of the list, in file order. Kernels without zero-based
+# per-CPU symbols (6.15 on) have no middle part.
+PARTS = ((8, +1), (4, -1), (4, +1))
+
+# Symbols in the per-CPU section that nevertheless hold a kernel address.
+_NOT_PER_CPU = re.compile(r"__init_begin$|__per_cpu_load$|init_per_cpu_")
+_KERNEL_MAP = -(1 << 31)
+
+
+@dataclass(frozen=True, eq=False)
+class KaslrList:
+    filler: bytes
+    parts: dict[tuple[int, int], Addresses]
+
+    def fixups(self) -> NDArray[Any]:
+        fixups = np.zeros(sum(map(len, self.parts.values())), FIXUP)
+        lengths = [len(addresses) for addresses in self.parts.values()]
+        fixups["address"] = np.concatenate(list(self.parts.values()))
+        fixups["size"] = np.repeat([size for size, _ in self.parts], lengths)
+        fixups["slide"] = np.repeat([slide for _, slide in self.parts], lengths)
+        fixups["relative"] = fixups["slide"] < 0
+        return fixups
+
+    def to_bytes(self) -> bytes:
+        parts = (np.sort(addresses).astype("<i4").tobytes() for addresses in self.parts.values())
+        return self.filler + b"".join(bytes(4) + part for part in parts)
+
+
+def read_list(file: Elf) -> KaslrList | None:
+    """Read the list backwards from the end of the file, as the boot code does."""
+    tail = file.data[file.end :]
+    if not any(tail):
+        return None
+    words = np.frombuffer(tail, "<i4", offset=len(tail) % 4).astype(np.int64)
+    starts = np.flatnonzero(words == 0)[-len(PARTS) :].tolist()
+    if len(starts) < 2 or (words[starts[0] :] > 0).any():
+        raise InputError(
+            f"the {len(tail)} bytes after the ELF file are no whole KASLR relocation list; "
+            "extract the kernel again"
+        )
+    shapes = PARTS if len(starts) == len(PARTS) else PARTS[::2]
+    ends = [*starts[1:], len(words)]
+    parts = {shape: words[a + 1 : b] for shape, a, b in zip(shapes, starts, ends, strict=True)}
+    return KaslrList(tail[: len(tail) % 4 + 4 * starts[0]], parts)
+
+
+def derive_slides(file: Elf, fixups: NDArray[Any]) -> None:
+    """Fill in `slide` for an image's relocations."""
+    per_cpu = file.find(".data..percpu")
+    is_per_cpu = np.zeros(len(file.symbols), bool)
+    if per_cpu and not per_cpu.address:
+        for index in np.flatnonzero(file.symbols["shndx"] == per_cpu.index).tolist():
+            is_per_cpu[index] = not _NOT_PER_CPU.match(file.symbol_name(index))
+    shndx, value = file.symbols["shndx"], file.symbols["value"]
+    is_constant = (shndx == elf.SHN_ABS) & ~((value < 0) & (value >= _KERNEL_MAP))
+    stays = (is_per_cpu | is_constant | (shndx == elf.SHN_UNDEF))[fixups["symbol"]]
+    inverse = is_per_cpu[fixups["symbol"]]
+    fixups["slide"] = np.where(fixups["relative"], -inverse.astype(int), ~stays)

@@ -1,0 +1,49 @@
+"""What can be said about addresses before the code is loaded."""
+
+import numpy as np
+
+from ..cells import OPAQUE, Addresses, CellMatrix, Cells, byte_columns, little_endian
+from .fixups import NOWHERE
+
+# Each section of an object gets a made-up address in a region of its own. It starts in the
+# middle, so that a negative addend stays in the region.
+REGION_BITS = 32
+
+
+def section_origin(index: int) -> int:
+    return (index << REGION_BITS) + (1 << REGION_BITS - 1)
+
+
+class Placement:
+    """An image moves as a whole, so every distance within it is known."""
+
+    def is_fixed(self, origin: int, target: int) -> bool:
+        """Whether a branch from `origin` to `target` can do without a relocation."""
+        return True
+
+    def distance(self, origin: int, target: int) -> Cells:
+        """The 32-bit field that holds `target - origin`."""
+        return little_endian(target - origin, 4)
+
+    def distances(self, origins: Addresses, targets: Addresses) -> CellMatrix:
+        return byte_columns(targets - origins)
+
+    def absolutes(self, targets: Addresses) -> CellMatrix:
+        """The low 32 bits of addresses that a relocation fills in."""
+        return np.full((len(targets), 4), OPAQUE, np.uint16)
+
+
+class SectionPlacement(Placement):
+    """The sections of an object can go anywhere, so only distances within one are known."""
+
+    def is_fixed(self, origin: int, target: int) -> bool:
+        return target != NOWHERE and origin >> REGION_BITS == target >> REGION_BITS
+
+    def distance(self, origin: int, target: int) -> Cells:
+        cells: list[int] = self.distances(np.array([origin]), np.array([target]))[0].tolist()
+        return cells
+
+    def distances(self, origins: Addresses, targets: Addresses) -> CellMatrix:
+        cells = byte_columns(targets - origins)
+        cells[origins >> REGION_BITS != targets >> REGION_BITS] = OPAQUE
+        return cells

@@ -1,0 +1,88 @@
+"""Turning hits into findings."""
+
+from functools import cache
+
+from iced_x86 import Decoder, Formatter, FormatterSyntax, Instruction
+
+from ..cells import LOW_NIBBLE, SLIDE_STEP, Cell, unsigned
+from ..draft import Draft
+from ..findings import Finding
+from ..tables.ftrace import FtraceSites
+from ..x86 import LONGEST_INSTRUCTION
+from .listing import Listing
+from .matcher import Hit
+
+FENTRY_REASON = "in a call to __fentry__, which ftrace overwrites before the code is in service"
+
+
+class Describer:
+    def __init__(self, draft: Draft, listing: Listing) -> None:
+        self.draft = draft
+        self.program = draft.program
+        self.listing = listing
+
+    def is_intended(self, hit: Hit) -> bool:
+        """Whether the sequence is an instruction that the code means to run."""
+        if hit.slide or (hit.forms and hit.source == hit.start):
+            return False
+        if any(hit.end > form.address + len(form.cells) for form in hit.forms):
+            return False
+        stored = self.program.read(hit.source, len(hit.cells))
+        return tuple(stored) == hit.cells and self.listing.is_opcode(hit.source)
+
+    def is_boot_patched(self, hit: Hit) -> bool:
+        return hit.origin != "patched" and any(
+            isinstance(entry.table, FtraceSites) and entry.site < hit.start
+            for entry in self.draft.entries_over(hit.start, hit.start + 1)
+        )
+
+    def finding(self, hit: Hit) -> Finding:
+        region, boot_patched = self.program.region_at(hit.start), self.is_boot_patched(hit)
+        causes = [form.cause for form in hit.forms]
+        if hit.slide:
+            causes.append(f"KASLR slide {hit.slide * SLIDE_STEP:#x}")
+        return Finding(
+            pattern=hit.pattern,
+            kind="intended" if self.is_intended(hit) else "unintended",
+            origin=hit.origin,
+            lifetime="boot-patched" if boot_patched else region.lifetime,
+            status="allowed" if boot_patched else "open",
+            section=region.section.name,
+            offset=hit.start - region.start,
+            symbol=self.program.describe(hit.start),
+            instruction=self._instruction(hit),
+            address=unsigned(hit.start) if self.program.is_image else None,
+            bytes=" ".join(_show(cell, hit.slide) for cell in hit.cells),
+            cause="; ".join(dict.fromkeys(causes)) or None,
+            reason=FENTRY_REASON if boot_patched else None,
+        )
+
+    def _instruction(self, hit: Hit) -> str:
+        address = hit.source if self.is_intended(hit) else hit.start
+        start, instruction = self.listing.instruction_at(address)
+        if not self.program.is_image:  # show section offsets, not made-up addresses
+            offset = start - self.program.region_at(start).start
+            instruction = Decoder(
+                64, self.program.read(start, LONGEST_INSTRUCTION), ip=offset
+            ).decode()
+        return format_instruction(instruction)
+
+
+def format_instruction(instruction: Instruction) -> str:
+    return _formatter().format(instruction)
+
+
+@cache
+def _formatter() -> Formatter:
+    formatter = Formatter(FormatterSyntax.INTEL)
+    formatter.hex_prefix, formatter.hex_suffix, formatter.uppercase_hex = "0x", "", False
+    formatter.space_after_operand_separator = formatter.rip_relative_addresses = True
+    formatter.branch_leading_zeros = formatter.show_branch_size = False
+    return formatter
+
+
+def _show(cell: Cell, slide: int) -> str:
+    value = cell[slide] if isinstance(cell, bytes) else cell
+    if value < LOW_NIBBLE:
+        return f"{value:02x}"
+    return f"?{value - LOW_NIBBLE:x}" if value < LOW_NIBBLE + 16 else "??"

@@ -1,0 +1,105 @@
+"""Instruction boundaries, found by decoding forwards from the nearest place known to be one."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from iced_x86 import Decoder, Instruction
+
+from ..cells import Addresses, unsigned
+from ..program.program import Program, Region
+from ..tables import Tables
+from ..tables.alternatives import Alternatives
+from ..x86 import LONGEST_INSTRUCTION, traps
+
+# No instruction is this long, so decoding is in step after such a run whatever came before.
+_RESYNC = traps(LONGEST_INSTRUCTION + 1)
+_PREFIXES = bytes.fromhex("f0f2f32e363e2664656667") + bytes(range(0x40, 0x50))
+
+
+def prefix_length(code: bytes) -> int:
+    return len(code) - len(code.lstrip(_PREFIXES))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The code between two known boundaries: usually one function and its padding."""
+
+    start: int
+    end: int
+    instructions: list[Instruction]
+    starts: list[int]
+
+    def index_of(self, address: int) -> int:
+        return bisect_right(self.starts, address) - 1
+
+    @cached_property
+    def decodes_cleanly(self) -> bool:
+        ends_in_step = self.starts[-1] + self.instructions[-1].len == self.end
+        return ends_in_step and not any(i.is_invalid for i in self.instructions)
+
+
+class Listing:
+    def __init__(self, program: Program, tables: Tables) -> None:
+        self.program = program
+        self._tables = tables
+        self._blocks: list[Block] = []
+        self._block_starts: list[int] = []
+
+    def block_at(self, address: int) -> Block:
+        index = bisect_right(self._block_starts, address)
+        if index and address < self._blocks[index - 1].end:
+            return self._blocks[index - 1]
+        block = self._decode(*self._bounds(self.program.region_at(address), address))
+        index = bisect_right(self._block_starts, block.start)
+        self._blocks.insert(index, block)
+        self._block_starts.insert(index, block.start)
+        return block
+
+    def instruction_at(self, address: int) -> tuple[int, Instruction]:
+        """The instruction that holds a byte, and where it starts."""
+        block = self.block_at(address)
+        index = block.index_of(address)
+        return block.starts[index], block.instructions[index]
+
+    def is_opcode(self, address: int) -> bool:
+        """Whether an instruction's opcode, past any prefixes, starts at this byte."""
+        start, instruction = self.instruction_at(address)
+        opcode = start + prefix_length(self.program.read(start, instruction.len))
+        return address == opcode and not instruction.is_invalid
+
+    @cached_property
+    def _anchors(self) -> Addresses:
+        parts = [self.program.symbols.addresses]
+        for table in self._tables.of(Alternatives):
+            parts.append(table.targets[table.rows[:, -1] > 0])
+        if not len(self.program.symbols) and self._tables.orc:
+            orc = self._tables.orc
+            parts.append(orc.sites[orc.states == orc.function_entry_state])
+        return np.sort(np.concatenate(parts), kind="stable")
+
+    def _bounds(self, region: Region, address: int) -> tuple[int, int]:
+        index = int(np.searchsorted(self._anchors, address, "right"))
+        start = max([region.start, *self._anchors[max(index - 1, 0) : index].tolist()])
+        end = min([region.end, *self._anchors[index : index + 1].tolist()])
+        data, shift = self.program.elf.data, region.section.offset - region.start
+        # The room between functions can be megabytes of int3; decode none of it needlessly.
+        run = data.rfind(_RESYNC, start + shift, address + shift)
+        if run >= 0:
+            start = run + len(_RESYNC) - shift
+        run = data.find(_RESYNC, max(start, address - len(_RESYNC) + 1) + shift, end + shift)
+        if run >= 0:
+            end = run + len(_RESYNC) - shift
+        return start, end
+
+    def _decode(self, start: int, end: int) -> Block:
+        code = self.program.read(start, end - start + LONGEST_INSTRUCTION)
+        instructions, starts, address = [], [], start
+        for instruction in Decoder(64, code, ip=unsigned(start)):
+            if address >= end:
+                break
+            instructions.append(instruction)
+            starts.append(address)
+            address += instruction.len
+        return Block(start, end, instructions, starts)

@@ -1,0 +1,101 @@
+"""The exact search of a small window, in every combination of slide and patched form."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..cells import SLIDE_COUNT, Cell, Cells
+from ..patterns import Encoding, PatternSet
+from ..tables.table import Form
+
+# A set of slides is a number with one byte for each, so that bytes.translate can compute it.
+_ALL_SLIDES = int.from_bytes(b"\1" * SLIDE_COUNT, "little")
+_ORIGINS = ("file", "relocated", "patched")
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A sequence, with the forms that must be in place for it to appear."""
+
+    start: int
+    pattern: str
+    cells: tuple[Cell, ...]
+    forms: tuple[Form, ...] = ()
+    slide: int = 0  # the first slide at which it appears, in steps
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.cells)
+
+    @property
+    def origin(self) -> str:
+        origins = [form.origin for form in self.forms] + ["relocated" if self.slide else "file"]
+        return max(origins, key=_ORIGINS.index)
+
+    @property
+    def source(self) -> int:
+        """Where the first byte is stored, which for an alternative is in its replacement."""
+        first = self.forms[0] if self.forms else None
+        if first and first.source is not None and first.address <= self.start:
+            return first.source + self.start - first.address
+        return self.start
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        """Of several hits at one place, the simplest is the one to report."""
+        return _ORIGINS.index(self.origin), len(self.forms), self.slide
+
+
+def match(
+    patterns: PatternSet, base: int, stored: Cells, forms: Sequence[Form] = ()
+) -> Iterator[Hit]:
+    """Every hit that lies wholly within `stored`, whose first cell is at `base`."""
+    window = _Window(base, stored, forms)
+    first_bytes = patterns.first_bytes
+    for form in (None, *forms):
+        start, cells = (form.address, form.cells) if form else (base, stored)
+        for address, cell in enumerate(cells, start):
+            may_start = isinstance(cell, bytes) or (cell < 256 and cell in first_bytes)
+            if may_start and base <= address < window.end:
+                for encoding in patterns.encodings:
+                    yield from window.extend(encoding, address, form, (), (form,) if form else ())
+
+
+class _Window:
+    def __init__(self, base: int, stored: Cells, forms: Sequence[Form]) -> None:
+        self.base, self.end, self.stored = base, base + len(stored), stored
+        self.forms_at: dict[int, list[Form]] = {}
+        for form in forms:
+            self.forms_at.setdefault(form.address, []).append(form)
+
+    def extend(
+        self,
+        encoding: Encoding,
+        address: int,
+        form: Form | None,
+        matched: tuple[Cell, ...],
+        used: tuple[Form, ...],
+        slides: int = _ALL_SLIDES,
+    ) -> Iterator[Hit]:
+        """Match the next element at `address`, reading from `form` or else the stored bytes."""
+        cell = form.cells[address - form.address] if form else self.stored[address - self.base]
+        accepts = encoding.accepts[len(matched)]
+        if isinstance(cell, bytes):
+            slides &= int.from_bytes(cell.translate(accepts[:256]), "little")
+        elif not accepts[cell]:
+            return
+        if not slides:
+            return
+        matched, address = (*matched, cell), address + 1
+        if len(matched) == len(encoding.accepts):
+            first_slide = ((slides & -slides).bit_length() - 1) // 8
+            yield Hit(address - len(matched), encoding.pattern, matched, used, first_slide)
+        elif form and address < form.address + len(form.cells):
+            if address < self.end:
+                yield from self.extend(encoding, address, form, matched, used, slides)
+        elif address < self.end:
+            yield from self.extend(encoding, address, None, matched, used, slides)
+            for other in self.forms_at.get(address, ()):
+                if other.cells:
+                    yield from self.extend(
+                        encoding, address, other, matched, (*used, other), slides
+                    )

@@ -1,0 +1,62 @@
+"""The real-mode trampoline: code stored as data, which the kernel copies below 1 MiB.
+
+Its text stays executable for good (arch/x86/realmode/init.c).
+"""
+
+import struct
+from collections.abc import Iterator
+
+from iced_x86 import Decoder
+
+from ..cells import unsigned
+from ..findings import Finding
+from ..patterns import PatternSet
+from ..program.program import Program
+from .describe import format_instruction
+from .listing import prefix_length
+
+BLOB = "real_mode_blob"
+NOT_FOUND = f"no {BLOB} symbol (CONFIG_KALLSYMS_ALL), so the real-mode trampoline was not checked"
+_PAGE_SIZE = 4096
+
+
+def has_blob(program: Program) -> bool:
+    return all(program.kernel_symbol(name) for name in (BLOB, f"{BLOB}_end"))
+
+
+def findings(program: Program, patterns: PatternSet) -> Iterator[Finding]:
+    start, end = program.kernel_symbols[BLOB], program.kernel_symbols[f"{BLOB}_end"]
+    region = program.region_at(start)
+    stored = program.bytes_of(region)[start - region.start : end - region.start]
+    text_start, read_only_end = struct.unpack("<II", program.read(start, 8))
+    text = stored[text_start : read_only_end + -read_only_end % _PAGE_SIZE]
+    opcodes = _opcodes(text.tobytes())
+    for encoding, offsets in patterns.search(text):
+        for offset in offsets.tolist():
+            address = start + text_start + offset
+            yield Finding(
+                pattern=encoding.pattern,
+                kind="intended" if offset in opcodes else "unintended",
+                origin="embedded",
+                lifetime="resident",
+                status="open",
+                section=region.section.name,
+                offset=address - region.start,
+                symbol=f"{BLOB}+{address - start:#x}",
+                instruction=opcodes.get(offset, "(inside an instruction, or data)"),
+                address=unsigned(address),
+                bytes=text[offset : offset + len(encoding.accepts)].tobytes().hex(" "),
+                cause="real-mode trampoline",
+            )
+
+
+def _opcodes(text: bytes) -> dict[int, str]:
+    """Where opcodes lie. The blob mixes three modes and has no symbols, so any mode counts."""
+    return {
+        instruction.ip + prefix_length(text[instruction.ip : instruction.next_ip]): (
+            format_instruction(instruction)
+        )
+        for bitness in (64, 32, 16)
+        for instruction in Decoder(bitness, text)
+        if instruction.is_privileged or text[instruction.ip] == 0x0F
+    }

@@ -1,0 +1,10 @@
+""".smp_locks: lock prefixes that become ds prefixes on one CPU (alternatives_smp_unlock)."""
+
+from ..x86 import DS
+from .fixed_forms import FixedFormTable
+
+
+class Locks(FixedFormTable):
+    name = ".smp_locks"
+    form = bytes([DS])
+    cause = "lock prefix on one CPU"

@@ -1,0 +1,49 @@
+""".parainstructions: calls through pv_ops that become direct calls (apply_paravirt, until 6.7).
+
+Later kernels list these sites as alternatives, which share `native_target`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..program.fixups import NOWHERE
+from ..x86 import CALL, nops
+from .table import Entry, Form, Pointer, Table
+
+if TYPE_CHECKING:
+    from ..draft import Draft
+
+_CALL_THROUGH_MEMORY = b"\xff\x15"
+_LENGTH = 9
+
+
+class Paravirt(Table):
+    name = ".parainstructions"
+    strides = (16,)
+    site_pointer = Pointer(0, relative=False)
+    longest_site = 16
+    has_spans = may_fall_through = True
+
+    def is_valid(self) -> bool:
+        lengths = self.rows[self.live, _LENGTH]
+        return super().is_valid() and bool(((lengths >= 5) & (lengths <= self.longest_site)).all())
+
+    def site_size(self, entry: Entry, draft: Draft) -> int:
+        return entry.raw[_LENGTH]
+
+    def forms(self, entry: Entry, draft: Draft) -> Iterator[Form]:
+        size = self.site_size(entry, draft)
+        distance = self.program.placement.distance(entry.site + 5, native_target(entry.site, draft))
+        yield Form(entry.site, [CALL, *distance, *nops(size - 5)], "paravirt call", entry=entry)
+        yield Form(entry.site, nops(size), "paravirt no-op", entry=entry)
+
+
+def native_target(site: int, draft: Draft) -> int:
+    """The function that a `call *pv_ops+n(%rip)` reaches unless a hypervisor replaces it."""
+    kernel = draft.program.kernel
+    if not kernel or draft.read(site, 2) != _CALL_THROUGH_MEMORY:
+        return NOWHERE
+    slot = draft.rel32_target(site + 2)
+    return int.from_bytes(kernel.read(slot, 8), "little", signed=True) if slot < 0 else NOWHERE

@@ -1,0 +1,38 @@
+""".return_sites: jumps to the return thunk, which become ret or another thunk (apply_returns)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..cells import Addresses
+from ..x86 import RET, traps
+from .branch_forms import BranchTable
+
+if TYPE_CHECKING:
+    from ..draft import Draft
+
+DEFAULT_THUNK = "__x86_return_thunk"
+# The default thunk, export records, padding symbols, the variable that selects one, its setter.
+_NOT_OTHER_THUNKS = ("__", "x86_", "set_")
+
+
+class Returns(BranchTable):
+    name = ".return_sites"
+    replacements = (bytes([RET]) + traps(4),)
+    cause = "plain return"
+
+    @cached_property
+    def thunks(self) -> dict[str, int]:
+        return {
+            name: address
+            for name, address in self.program.kernel_symbols.items()
+            if name.endswith("_return_thunk") and not name.startswith(_NOT_OTHER_THUNKS)
+        }
+
+    def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
+        for name, address in self.thunks.items():
+            yield f"return through {name}", np.full_like(targets, address)

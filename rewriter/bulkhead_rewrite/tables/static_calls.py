@@ -1,0 +1,43 @@
+""".static_call_sites: calls whose target the kernel swaps at run time (arch_static_call_transform).
+
+Only the first target can be foreseen: the one that the site's trampoline jumps to in the file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..cells import Addresses
+from ..program.fixups import NOWHERE
+from ..x86 import JMP, NOPS, RET, traps
+from .branch_forms import BranchTable
+
+if TYPE_CHECKING:
+    from ..draft import Draft
+
+
+class StaticCalls(BranchTable):
+    name = ".static_call_sites"
+    bounds = ("__start_static_call_sites", "__stop_static_call_sites")
+    strides = (8,)
+    replacements = (NOPS[5], bytes([RET]) + traps(4), bytes.fromhex("2e2e2e31c0"))
+    cause = "static call"
+
+    def first_targets(self, trampolines: Addresses) -> Addresses:
+        kernel = self.program.kernel
+        if not kernel:
+            return np.full_like(trampolines, NOWHERE)
+        jumps = kernel.in_code(trampolines) & (kernel.gather(trampolines, 0, 1)[:, 0] == JMP)
+        return np.where(jumps, kernel.rel32_targets(trampolines + 1), NOWHERE)
+
+    def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
+        functions = self.first_targets(targets)
+        yield self.cause, functions
+        if call_sites := draft.tables.call_sites:
+            yield from call_sites.destinations(functions, draft)
+
+    def callees(self, draft: Draft) -> Addresses:
+        return self.first_targets(self.program.rel32_targets(self.sites[self.live] + 1))

@@ -1,0 +1,32 @@
+"""Rewrite a kernel, and also move instructions that hold no sequence, to see them run there."""
+
+from pathlib import Path
+
+from bulkhead_rewrite import engine, patterns
+from bulkhead_rewrite.cells import unsigned
+from bulkhead_rewrite.containers import unwrap
+from bulkhead_rewrite.emit import emit
+from bulkhead_rewrite.findings import Settings
+from bulkhead_rewrite.plan.detours import detours
+from bulkhead_rewrite.plan.editor import Editor
+from bulkhead_rewrite.scan.matcher import Hit
+from bulkhead_rewrite.tables.exceptions import Exceptions
+
+
+def force_detour(bzimage: Path, function: str, output: Path) -> list[range]:
+    """Move each instruction of `function` that may fault. Returns the trampolines' addresses."""
+    settings = Settings(patterns.select(["default"]), gates=False)
+    code = unwrap(bzimage.read_bytes())
+    rewritten = engine.rewrite_elf(code.elf, settings)
+    assert not rewritten.refusals
+
+    audit = engine.audit(rewritten.output, settings)
+    draft, program = audit.scanner.draft, audit.scanner.program
+    editor = Editor(draft, settings.patterns, audit.scanner, audit.listing, kept=set())
+    start = program.kernel_symbol(function)
+    for entry in draft.entries_over(start, program.symbols.after(start)):
+        if isinstance(entry.table, Exceptions):
+            next(detours(editor, Hit(entry.site, "forced", (0,))))()
+
+    output.write_bytes(code.rewrap(emit(draft, editor.changes), None))
+    return [range(unsigned(a), unsigned(b)) for change in editor.changes for a, b in change.added]
