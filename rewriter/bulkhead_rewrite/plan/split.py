@@ -22,7 +22,7 @@ from ..cells import fits, signed, unsigned
 from ..program.fixups import Fixup
 from .ops import shifted
 from .reencode import widen_displacement
-from .steps import Step, code_named
+from .steps import IcedEnum, Step, code_named
 
 RED_ZONE = 128
 
@@ -351,11 +351,11 @@ def _pop(register: int, depth: int) -> Step:
     return Step(Instruction.create_reg(Code.POP_R64, _register(register)), depth=depth)
 
 
-def _register(number: int, bits: int = 64) -> int:
+def _register(number: int, bits: int = 64) -> IcedEnum:
     return _FIRST_REGISTER[bits] + number
 
 
-def _bits(register: int) -> int:
+def _bits(register: IcedEnum) -> int:
     return RegisterExt.size(register) * 8
 
 
@@ -368,7 +368,7 @@ def _address_bits(instruction: Instruction) -> int:
     )
 
 
-def _code(name: str) -> int:
+def _code(name: str) -> IcedEnum:
     code = code_named(name)
     assert code is not None, name
     return code

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, TypeAlias
 
 from iced_x86 import Code, Encoder, Instruction, OpKind
 
@@ -9,6 +10,9 @@ from ..cells import signed
 from ..program.fixups import Fixup
 from ..tables.orc import after_pushing
 from .ops import Field, Impossible, Op
+
+# A code or a register. They are plain numbers, although iced's stubs call them enumerations.
+IcedEnum: TypeAlias = Any
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Step:
         return Op(code, ((0, after_pushing(state, self.depth)),), tuple(fields))
 
 
-def code_named(name: str) -> int | None:
+def code_named(name: str) -> IcedEnum | None:
     return getattr(Code, name, None)
 
 
