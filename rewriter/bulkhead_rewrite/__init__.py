@@ -4,7 +4,7 @@
 
     for file in bulkhead_rewrite.audit("vmlinuz", only=["wrmsr"]).files:
         print(file.path, len(file.scan.findings))
-    bulkhead_rewrite.rewrite("vmlinuz", "vmlinuz.new", gates=False, unsigned=True)
+    bulkhead_rewrite.rewrite("vmlinuz", "vmlinuz.new", unsigned=True)
 
 The names in `__all__` are the public interface. They load on first use, which keeps the start of
 the command line quick.

@@ -7,17 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from . import engine, inputs, parallel, patterns
+from . import engine, inputs, parallel
 from .containers import Unwrapped
 from .errors import InputError
 from .findings import Settings
 from .results import AuditResult, FileAudit, Skipped
+from .settings import choose
 
 
 def audit(
     *paths: str | os.PathLike[str],
     profiles: Sequence[str] = ("default",),
     only: Sequence[str] = (),
+    kernel: str | os.PathLike[str] | None = None,
+    builtin_allow: bool = True,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
 ) -> AuditResult:
@@ -28,7 +31,7 @@ def audit(
     """
     if not paths:
         raise InputError("nothing to audit; give a file or a directory")
-    settings = Settings(patterns.select(profiles, only))
+    settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel)
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
 
@@ -59,6 +62,8 @@ def audit(
         files=tuple(files[path] for path in sorted(files)),
         skipped=tuple(sorted(skipped)),
         errors=tuple(sorted(errors.values())),
+        builtin_allow=builtin_allow,
+        kernel=settings.kernel.release if settings.kernel else None,
     )
 
 

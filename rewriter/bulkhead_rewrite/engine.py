@@ -1,36 +1,31 @@
 """Audit and rewrite one ELF file: load, scan, plan, emit, rescan."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from .draft import Draft
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
 from .errors import InputError
 from .findings import Edit, Finding, Refusal, Rewrite, Scan, Settings
-from .program.load import NO_SYMBOLS, load
+from .formats.elf import Elf
 from .program.program import Program
-from .scan import real_mode
-from .scan.describe import Describer
-from .scan.listing import Listing
-from .scan.matcher import Hit
-from .scan.scanner import Scanner
-from .tables import Tables
+from .scan.audit import Audit, audit, blocking_gaps
 
-FINE_IBT = (
-    "built with FineIBT (.cfi_sites), whose boot-time patching is not modelled; "
-    "build without CONFIG_FINEIBT"
-)
-_NO_GATES_YET = "an intended instruction needs a gate, and there are none; pass --no-gates"
+__all__ = ["audit", "audit_elf", "rewrite_elf"]
+
+_LAYOUT_ROUNDS = 12
 _EMBEDDED = "the real-mode trampoline is a separate image, which cannot be edited"
 _UNFORESEEN = "the rescan of the output found it, although every edit checked out; report this"
 
+Place = tuple[str, int]  # section and offset
+
 
 @dataclass(frozen=True)
-class Audit:
-    """A scan, with what the planner needs to act on it."""
-
-    scan: Scan
-    hits: list[tuple[Hit, Finding]]
-    scanner: Scanner
-    listing: Listing
+class _Outcome:
+    output: bytes
+    edits: tuple[Edit, ...]
+    causes: dict[Place, str]
 
 
 def audit_elf(data: bytes, settings: Settings) -> Scan:
@@ -39,85 +34,96 @@ def audit_elf(data: bytes, settings: Settings) -> Scan:
 
 def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
     before = audit(data, settings)
+    program = before.scanner.program
     if not any(_must_go(finding, settings) for finding in before.scan.findings):
         return Rewrite(data, before.scan, before.scan)
-    draft, program = before.scanner.draft, before.scanner.program
     if before.scan.incomplete:
-        raise InputError(f"cannot be rewritten safely: {_blocking_gaps(program)[0]}")
+        raise InputError(f"cannot be rewritten safely: {blocking_gaps(program)[0]}")
 
+    outcome = _edit(before, settings, {})
+    if program.host:
+        outcome = _settle_layout(program, settings, outcome)
+    after = audit_elf(outcome.output, settings)
+    refusals = tuple(
+        Refusal(finding, _cause(finding, outcome.causes))
+        for finding in after.findings
+        if _must_go(finding, settings)
+    )
+    return Rewrite(outcome.output, before.scan, after, outcome.edits, refusals)
+
+
+def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _Outcome:
+    # An audit, or a file with nothing to change, need not pay for importing these.
     from .emit import emit
+    from .note import add_note
     from .plan.editor import Editor
     from .plan.planner import plan
 
-    hits = [
-        hit
-        for hit, finding in before.hits
-        if finding.status == "open" and finding.kind == "unintended"
-    ]
-    kept = {
-        hit.source
-        for hit, finding in before.hits
-        if finding.status != "open" or finding.kind == "intended"
-    }
-    planned = plan(Editor(draft, settings.patterns, before.scanner, before.listing, kept), hits)
-    output = emit(draft, planned.changes) if planned.changes else data
-    after = audit_elf(output, settings)
-    causes = {_place(program, address): cause for address, cause in planned.causes.items()}
-    refusals = tuple(
-        Refusal(finding, causes.get((finding.section, finding.offset)) or _default_cause(finding))
-        for finding in after.findings
-        if _must_go(finding, settings)
+    draft, program = scanned.scanner.draft, scanned.scanner.program
+    going = [(hit, finding) for hit, finding in scanned.hits if _must_go(finding, settings)]
+    kept = {hit.source: None for hit, finding in scanned.hits if not _must_go(finding, settings)}
+    planned = plan(
+        Editor(draft, settings.patterns, scanned.scanner, scanned.listing, kept),
+        [hit for hit, _ in going],
+        {hit.source for hit, finding in going if finding.kind == "intended"},
     )
     edits = tuple(
         Edit(
             change.strategy,
             *_place(program, change.start),
             change.end - change.start,
-            program.describe(change.start),
+            change.name or program.describe(change.start),
             sum(end - start for start, end in change.added),
         )
         for change in sorted(planned.changes, key=lambda change: change.start)
     )
-    return Rewrite(output, before.scan, after, edits, refusals)
-
-
-def audit(data: bytes, settings: Settings) -> Audit:
-    program = load(data)
-    tables = Tables.read(program)
-    draft, listing = Draft(program, tables), Listing(program, tables)
-    scanner, describer = Scanner(draft, settings.patterns), Describer(draft, listing)
-    hits = [(hit, describer.finding(hit)) for hit in scanner.all_hits()]
-    findings = list({hit.start: finding for hit, finding in reversed(hits)}.values())
-    gaps = [*program.gaps, *(gap for gap in _blocking_gaps(program) if gap not in program.gaps)]
-    if program.is_image and real_mode.has_blob(program):
-        findings += real_mode.findings(program, settings.patterns)
-    elif program.is_image and len(program.symbols):
-        gaps.append(real_mode.NOT_FOUND)
-    scan = Scan(
-        tuple(sorted(findings, key=lambda finding: (finding.section, finding.offset))),
-        tuple(gaps),
-        incomplete=bool(_blocking_gaps(program)),
-        is_image=program.is_image,
-        unresolved_fields=scanner.unresolved_fields(),
+    annotate = partial(add_note, settings=settings, edits=edits)
+    output = (
+        emit(draft, planned.changes, annotate, reserved) if edits or reserved else program.elf.data
     )
-    return Audit(scan, hits, scanner, listing)
+    causes = {_place(program, address): cause for address, cause in planned.causes.items()}
+    return _Outcome(output, edits, causes)
 
 
-def _blocking_gaps(program: Program) -> list[str]:
-    gaps = [NO_SYMBOLS] if NO_SYMBOLS in program.gaps else []
-    return [*gaps, FINE_IBT] if program.region_named(".cfi_sites") else gaps
+def _settle_layout(program: Program, settings: Settings, outcome: _Outcome) -> _Outcome:
+    """Growing a module's sections moves the later ones, which changes what loading will write.
+
+    So plan again for a layout with room reserved, until the edits fit the layout they assume.
+    """
+    reserved: dict[int, int] = {}
+    for _ in range(_LAYOUT_ROUNDS):
+        grown = {
+            new.index: new.size
+            for old, new in zip(program.elf.sections, Elf(outcome.output).sections, strict=False)
+            if old.is_allocated and new.size != old.size
+        }
+        if grown == reserved:
+            break
+        reserved = {
+            index: _with_slack(program, index, size, reserved) for index, size in grown.items()
+        }
+        outcome = _edit(audit(program.elf.data, settings, reserved), settings, reserved)
+    return outcome
+
+
+def _with_slack(program: Program, index: int, size: int, reserved: Mapping[int, int]) -> int:
+    """A size that leaves room for another plan's needs, if the section can be padded."""
+    section = program.elf.sections[index]
+    unit = 8 if section.is_code else {".orc_unwind_ip": 4, ".orc_unwind": 6}.get(section.name)
+    if not unit or size == reserved.get(index):
+        return size
+    return size + unit * (2 + (size - section.size) // unit // 4)
 
 
 def _must_go(finding: Finding, settings: Settings) -> bool:
     return finding.status == "open" and (settings.gates or finding.kind == "unintended")
 
 
-def _default_cause(finding: Finding) -> str:
-    if finding.kind == "intended":
-        return _NO_GATES_YET
-    return _EMBEDDED if finding.origin == "embedded" else _UNFORESEEN
+def _cause(finding: Finding, causes: Mapping[Place, str]) -> str:
+    fallback = _EMBEDDED if finding.origin == "embedded" else _UNFORESEEN
+    return causes.get((finding.section, finding.offset), fallback)
 
 
-def _place(program: Program, address: int) -> tuple[str, int]:
+def _place(program: Program, address: int) -> Place:
     region = program.region_at(address)
     return region.section.name, address - region.start

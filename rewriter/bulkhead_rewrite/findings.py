@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .patterns import PatternSet
+    from .program.host import Host
 
 
 @dataclass(frozen=True)
 class Settings:
     patterns: PatternSet
     gates: bool = True
+    builtin_allow: bool = True
+    kernel: Host | None = None  # the image that modules will be loaded into
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class AuditResult:
     files: tuple[FileAudit, ...]  # sorted by path
     skipped: tuple[Skipped, ...]  # not kernel code, or a gap in a file's scan
     errors: tuple[Skipped, ...]  # should have been scanned, but could not be
+    builtin_allow: bool = True
+    kernel: str | None = None  # the release that modules were checked against
 
     @property
     def findings(self) -> list[Finding]:
@@ -86,6 +88,8 @@ class RewriteResult:
     dry_run: bool
     files: tuple[FileRewrite, ...]  # sorted by path
     skipped: tuple[Skipped, ...]
+    builtin_allow: bool = True
+    kernel: str | None = None  # the release that modules were checked against
 
     @property
     def refused(self) -> bool:

@@ -9,11 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from . import engine, inputs, outputs, parallel, patterns
+from . import engine, inputs, outputs, parallel
 from .containers import Unwrapped
 from .errors import InputError
 from .findings import Settings
 from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
+from .settings import choose
 
 if TYPE_CHECKING:
     from .signing import Signer
@@ -32,6 +33,8 @@ def rewrite(
     sign_cert: StrPath | None = None,
     unsigned: bool = False,
     profiles: Sequence[str] = ("default",),
+    kernel: StrPath | None = None,
+    builtin_allow: bool = True,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
 ) -> RewriteResult:
@@ -42,7 +45,7 @@ def rewrite(
     """
     if in_place and output is not None:
         raise InputError("-o and --in-place exclude each other; give one")
-    settings = Settings(patterns.select(profiles), gates)
+    settings = choose(profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel)
     job = _Job(settings, _signer(sign_key, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
     if in_place:
@@ -80,6 +83,8 @@ def rewrite(
             dry_run=dry_run,
             files=tuple(sorted(files, key=lambda file: file.path)),
             skipped=tuple(sorted(skipped)),
+            builtin_allow=builtin_allow,
+            kernel=settings.kernel.release if settings.kernel else None,
         )
         if result.written:
             staging.commit()

@@ -22,7 +22,7 @@ def force_detour(bzimage: Path, function: str, output: Path) -> list[range]:
 
     audit = engine.audit(rewritten.output, settings)
     draft, program = audit.scanner.draft, audit.scanner.program
-    editor = Editor(draft, settings.patterns, audit.scanner, audit.listing, kept=set())
+    editor = Editor(draft, settings.patterns, audit.scanner, audit.listing, kept={})
     start = program.kernel_symbol(function)
     for entry in draft.entries_over(start, program.symbols.after(start)):
         if isinstance(entry.table, Exceptions):

@@ -25,8 +25,8 @@ ERROR = 2
 EXAMPLES = f"""\
 examples:
   {PROGRAM} audit /boot/vmlinuz-$(uname -r)
-  {PROGRAM} vmlinux --no-gates
-  {PROGRAM} rewrite /lib/modules/$(uname -r) -o modules --no-gates --unsigned
+  {PROGRAM} vmlinux
+  {PROGRAM} rewrite /lib/modules/$(uname -r) -o modules --kernel vmlinuz --unsigned
 """
 
 

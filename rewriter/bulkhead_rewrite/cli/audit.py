@@ -48,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
             *arguments.inputs,
             profiles=options.profiles(arguments),
             only=arguments.only,
+            kernel=arguments.kernel,
+            builtin_allow=not arguments.no_builtin_allow,
             jobs=arguments.jobs,
             progress=progress,
         )

@@ -9,9 +9,9 @@ SUMMARY = "write a copy without them"
 
 EXAMPLES = f"""\
 examples:
-  {PROGRAM} rewrite vmlinux --in-place --no-gates
-  {PROGRAM} rewrite /boot/vmlinuz-$(uname -r) -o vmlinuz --no-gates --unsigned
-  {PROGRAM} rewrite modules --no-gates --sign-key key.pem --sign-cert cert.pem
+  {PROGRAM} rewrite vmlinux --in-place
+  {PROGRAM} rewrite /boot/vmlinuz-$(uname -r) -o vmlinuz --unsigned
+  {PROGRAM} rewrite modules --kernel vmlinuz --sign-key key.pem --sign-cert cert.pem
 """
 
 
@@ -57,6 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
             sign_cert=arguments.sign_cert,
             unsigned=arguments.unsigned,
             profiles=options.profiles(arguments),
+            kernel=arguments.kernel,
+            builtin_allow=not arguments.no_builtin_allow,
             jobs=arguments.jobs,
             progress=progress,
         )

@@ -1,6 +1,6 @@
 """Writing a finished draft back as an ELF file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..draft import PAGE, Draft
 from ..formats.elf_writer import ElfWriter
@@ -12,22 +12,31 @@ from .tables import write_tables
 from .unwind import write_unwind
 
 
-def emit(draft: Draft, changes: Sequence[Change]) -> bytes:
-    writer = ElfWriter(draft.program.elf)
+def emit(
+    draft: Draft,
+    changes: Sequence[Change],
+    annotate: Callable[[ElfWriter], None] | None = None,
+    reserved: Mapping[int, int] | None = None,
+) -> bytes:
+    """`reserved` gives, by index, sizes up to which code and ORC sections are padded."""
+    writer, reserved = ElfWriter(draft.program.elf), reserved or {}
     relocations = Relocations(draft.program, writer)
-    _write_code(draft, writer)
+    _write_code(draft, writer, reserved)
     relocations.follow_code(draft)
     write_tables(draft, writer, relocations)
-    write_unwind(draft, writer, relocations)
+    write_unwind(draft, writer, relocations, reserved)
     relocations.finish()
     write_symbols(draft, changes, writer)
+    if annotate:
+        annotate(writer)
     return writer.finish() + kaslr_list(draft)
 
 
-def _write_code(draft: Draft, writer: ElfWriter) -> None:
-    for region, end in draft.ends.items():
+def _write_code(draft: Draft, writer: ElfWriter, reserved: Mapping[int, int]) -> None:
+    for region, used in draft.ends.items():
+        end = max(used, region.start + reserved.get(region.section.index, 0))
         pages = sorted(start for start in draft.pages if region.start - PAGE < start < end)
-        if not pages:
+        if not pages and end == region.end:
             continue
         content = writer.content(region.section)
         content += bytes([INT3]) * (end - region.end)

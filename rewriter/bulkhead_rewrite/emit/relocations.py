@@ -22,7 +22,6 @@ class Relocations:
         self._added: dict[int, list[Record]] = {}
         self._listings: dict[Region, Section] = {}
         self._by_address: dict[Region, dict[int, tuple[int, int]]] = {}
-        self._anchors: dict[Region, int] = {}
 
     def follow_code(self, draft: Draft) -> None:
         for fixup in draft.fixups.removed:
@@ -33,7 +32,8 @@ class Relocations:
                 continue  # from the KASLR list
             region = self.program.region_at(fixup.address)
             record = (self._offset(region, fixup.address), fixup.type, fixup.symbol, fixup.addend)
-            if self.program.elf.sections[fixup.section].info == region.section.index:
+            listing = self.program.elf.sections[fixup.section]
+            if fixup.section and listing.info == region.section.index:
                 self._changed[fixup.section][fixup.row] = record
             else:
                 self._add(region, record)
@@ -47,7 +47,8 @@ class Relocations:
         place = self._by_address[region].get(field)
         if self.program.is_image and not place:
             return
-        symbol = self._anchor(self.program.region_at(target))
+        symbol = self.program.anchor_symbol(self.program.region_at(target))
+        assert symbol is not None  # tables name code through symbols
         type = elf.R_X86_64_PC32 if pointer.relative else elf.R_X86_64_64
         addend = target - int(self.program.symbol_values[symbol])
         record = (self._offset(region, field), type, symbol, addend)
@@ -91,16 +92,6 @@ class Relocations:
             info=section.index,
             entry_size=elf.RELA.itemsize,
         )
-
-    def _anchor(self, region: Region) -> int:
-        """A symbol from which to count addresses in a section: one that cannot be overridden."""
-        if region not in self._anchors:
-            symbols = self.program.elf.symbols
-            inside = np.flatnonzero(symbols["shndx"] == region.section.index)
-            info = symbols["info"][inside]
-            order = np.lexsort((info & 15 != elf.STT_SECTION, info >> 4))
-            self._anchors[region] = int(inside[order[0]])
-        return self._anchors[region]
 
 
 def kaslr_list(draft: Draft) -> bytes:

@@ -28,7 +28,9 @@ def write_symbols(draft: Draft, changes: Sequence[Change], writer: ElfWriter) ->
         owner = program.names_for(change.owner)[0]
         for start, end in change.added:
             region = program.region_at(start)
-            name = f"{owner}.bulkhead" + (f".{counts[owner]}" if counts[owner] else "")
+            name = change.name or f"{owner}.bulkhead" + (
+                f".{counts[owner]}" if counts[owner] else ""
+            )
             value = start if program.is_image else start - region.start
             writer.add_symbol(name, _INFO, region.section.index, value, end - start)
-            counts[owner] += 1
+            counts[owner] += not change.name

@@ -1,7 +1,7 @@
 """Writing the ORC tables. A module's grow; an image's cannot, so it gives up idle entries."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 import numpy as np
@@ -18,17 +18,20 @@ _PADDING = re.compile(b"(?:\xcc|\x66*\x2e?(?:%s))*" % b"|".join(map(re.escape, N
 _LONGEST_PADDING = 64
 
 
-def write_unwind(draft: Draft, writer: ElfWriter, relocations: Relocations) -> None:
+def write_unwind(
+    draft: Draft, writer: ElfWriter, relocations: Relocations, reserved: Mapping[int, int]
+) -> None:
     table = draft.tables.orc
-    if not table or not (draft.unwind.entries.added or draft.unwind.entries.removed):
+    if not table:
         return
     added = draft.unwind.entries.added
     freed = sorted(entry.row for entry in draft.unwind.entries.removed)
+    spare = max(reserved.get(table.region.section.index, 0) // table.stride - len(table.rows), 0)
+    if not added and not freed and not spare:
+        return
     # Rows that nothing needs repeat a live entry.
-    live = (
-        added[0] if added else draft.unwind.entries.last_at_or_before(int(table.sites[freed[0]]))[0]
-    )
-    added = added + [live] * (len(freed) - len(added))
+    live = draft.unwind.entries.last_at_or_before(int(table.sites[table.live].max()))
+    added = added + live[-1:] * (len(freed) + spare - len(added))
     if draft.program.is_image:
         _write_image(draft, table, added, freed, writer)
         return

@@ -17,7 +17,7 @@ _EVICTIONS_TRIED = 12
 
 
 def detours(editor: Editor, hit: Hit) -> Iterator[Attempt]:
-    yield from (partial(_detour, editor, run) for run in _runs(editor, hit, JMP_SIZE))
+    yield from (partial(detour, editor, run) for run in _runs(editor, hit, JMP_SIZE))
 
 
 def hops(editor: Editor, hit: Hit) -> Iterator[Attempt]:
@@ -25,7 +25,7 @@ def hops(editor: Editor, hit: Hit) -> Iterator[Attempt]:
     runs = [run for run in _runs(editor, hit, JMP_SHORT_SIZE) if run.end - run.start < JMP_SIZE + 2]
     for run in runs:
         for hole in list(holes_near(editor, run.start)):
-            yield partial(_detour, editor, run, hole)
+            yield partial(detour, editor, run, hole)
     for run in runs:
         for victim in islice(_victims(editor, run), _EVICTIONS_TRIED):
             yield partial(_evict_and_hop, editor, run, victim)
@@ -33,7 +33,8 @@ def hops(editor: Editor, hit: Hit) -> Iterator[Attempt]:
 
 def trampoline(editor: Editor, run: Run) -> list[Op]:
     """The ops of a run, the jump back, and whatever finishes after a fault."""
-    lowered = [editor.lowering.lower(unit) for unit in run.units]
+    special, substitute = run.substitute or (None, ())
+    lowered = [([*substitute], []) if u == special else editor.lower(u) for u in run.units]
     ops = [op for inline, _ in lowered for op in inline]
     last = run.units[-1]
     if not last.ends_flow:
@@ -54,7 +55,7 @@ def _runs(editor: Editor, hit: Hit, size: int) -> list[Run]:
     return sorted(unique.values(), key=lambda run: run.cost)
 
 
-def _detour(editor: Editor, run: Run, hole: Range | None = None) -> None:
+def detour(editor: Editor, run: Run, hole: Range | None = None) -> None:
     draft, ops = editor.draft, trampoline(editor, run)
     state = draft.unwind.state_at(run.start)
     vacate(draft, run.start, run.end, traps(run.end - run.start))
@@ -80,7 +81,10 @@ def _detour(editor: Editor, run: Run, hole: Range | None = None) -> None:
         editor.obstacles.claim(*hole)
     if hole or not run.is_inside_span:
         draft.set(editor.spare, entry + JMP_SIZE, dead_end)
-    editor.record(Change("detour", run.start, run.end, (added,), hole and hole[0]))
+    is_gate = any(unit.start in editor.gates.sites for unit in run.units)
+    editor.record(
+        Change("gate" if is_gate else "detour", run.start, run.end, (added,), hole and hole[0])
+    )
 
 
 def _victims(editor: Editor, run: Run) -> Iterator[Run]:
@@ -102,5 +106,5 @@ def _victims(editor: Editor, run: Run) -> Iterator[Run]:
 
 
 def _evict_and_hop(editor: Editor, run: Run, victim: Run) -> None:
-    _detour(editor, victim)
-    _detour(editor, run, (victim.start + JMP_SIZE, victim.end))
+    detour(editor, victim)
+    detour(editor, run, (victim.start + JMP_SIZE, victim.end))

@@ -1,6 +1,6 @@
 """What every strategy needs: try an edit, check it, and take it back if it is not clean."""
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from ..scan.listing import Listing
 from ..scan.matcher import Hit
 from ..scan.scanner import Scanner
 from ..tables.alternatives import Alternatives
+from .gate_calls import Gates
 from .lowering import Lowering
 from .obstacles import Obstacles
 from .ops import Impossible, Op, place, size_of
@@ -31,6 +32,7 @@ class Change:
     added: tuple[Range, ...] = ()
     stone: int | None = None  # the jump in nearby padding that a short jump leads to
     site: int | None = None  # for a replacement: where it runs
+    name: str | None = None  # for the new code, if it belongs to no function
 
     @property
     def owner(self) -> int:
@@ -44,7 +46,8 @@ class Editor:
     patterns: PatternSet
     scanner: Scanner
     listing: Listing
-    kept: Set[int]
+    kept: dict[int, None]  # the first bytes of the sequences that stay
+    gates: Gates = field(default_factory=Gates)
     skips: tuple[int, ...] = NEAR_SKIPS
     changes: list[Change] = field(default_factory=list)
     spare: dict[int, int] = field(default_factory=dict)  # dead bytes that edits left behind
@@ -66,6 +69,12 @@ class Editor:
             units.append(self.unit_at(start, split_spans))
             start = units[-1].end
         return units
+
+    def lower(self, unit: Unit) -> tuple[list[Op], list[Op]]:
+        """A unit's ops for a trampoline: in line, and out of line."""
+        if unit.start in self.gates.sites and not unit.is_span:
+            return self.gates.lower(self.lowering, unit), []
+        return self.lowering.lower(unit)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -49,7 +49,7 @@ class Lowering:
         if unit.instruction.mnemonic == Mnemonic.NOP and not original.fields:
             yield replace(original, code=nops(len(original.code)))
         elif not is_branch(unit.instruction):
-            for step in spellings(self._step(unit, original)):
+            for step in spellings(self.step(unit)):
                 for op in self._encode(step, unit):
                     if len(op.code) == len(original.code):
                         yield op
@@ -76,14 +76,14 @@ class Lowering:
         restore = ops[index + 1 :]
         if not any(op.code not in _SEPARATORS for op in restore):
             return ops, []
-        state = self.draft.unwind.state_at(entry.target)
+        state, label = self.draft.unwind.state_at(entry.target), ("fault", unit.start)
         stub = [
-            replace(restore[0], label=unit.start),
+            replace(restore[0], label=label),
             *restore[1:],
             jump(entry.target, state),
             trap(state),
         ]
-        return [*ops[:index], replace(ops[index], resumes=unit.start), *restore], stub
+        return [*ops[:index], replace(ops[index], resumes=label), *restore], stub
 
     def separate(self, ops: Sequence[Op]) -> list[Op]:
         """Put a no-op wherever a sequence would span two ops."""
@@ -94,7 +94,8 @@ class Lowering:
             heads = (
                 [unknown] if op.entries else [cells[:reach] + unknown for cells in self._views(op)]
             )
-            tails = [cells[-reach:] for cells in self._views(joined[-1])]
+            previous = next((other for other in reversed(joined) if other.code), op)
+            tails = [cells[-reach:] for cells in self._views(previous)]
             if any(self._spans(tail, head) for tail in tails for head in heads):
                 fitting = (
                     s for s in _SEPARATORS if not any(self._spans(t, [*s, *unknown]) for t in tails)
@@ -111,8 +112,7 @@ class Lowering:
         if unwind.table:
             may_push = orc.allows_pushes(unwind.state_at(unit.home))
         else:  # only entry code runs without a stack
-            low, high = map(program.kernel_symbol, ("__entry_text_start", "__entry_text_end"))
-            may_push = not (low and high and low <= unit.home < high)
+            may_push = not program.in_entry_text(unit.home)
         faults = [handler_register(e) for e in unit.entries if isinstance(e.table, Exceptions)]
         return Freedom(may_push, not program.is_kernel_code, next(iter(faults), None))
 
@@ -129,7 +129,16 @@ class Lowering:
     def _cleaned(self, unit: Unit, original: Op) -> list[Op]:
         if unit.instruction.mnemonic == Mnemonic.NOP and not original.fields:
             return [replace(original, code=nops(len(original.code)))]
-        step, freedom = self._step(unit, original), self.freedom(unit)
+        return self.clean_ops([self.step(unit)], unit)
+
+    def clean_ops(self, steps: Sequence[Step], unit: Unit) -> list[Op]:
+        """Ops for some steps that stand for `unit`, each rewritten if it holds a sequence."""
+        return [op for step in steps for op in self._clean_step(step, unit)]
+
+    def _clean_step(self, step: Step, unit: Unit) -> list[Op]:
+        if ops := [op for op in self._encode(step, unit) if self.is_clean(op)]:
+            return ops
+        freedom = self.freedom(unit)
         for depth in range(1, _DEEPEST_REWRITE + 1):
             if ops := self._rewritten(step, unit, freedom, depth):
                 return ops
@@ -150,7 +159,8 @@ class Lowering:
                 return ops
         return None
 
-    def _step(self, unit: Unit, op: Op) -> Step:
+    def step(self, unit: Unit) -> Step:
+        op = self.verbatim(unit)
         decoder = Decoder(64, op.code, ip=unsigned(unit.start))
         instruction = decoder.decode()
         offsets = decoder.get_constant_offsets(instruction)

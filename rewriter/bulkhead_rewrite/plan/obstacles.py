@@ -1,6 +1,6 @@
 """The reasons to leave code alone. When unsure, these say no."""
 
-from collections.abc import Set
+from collections.abc import Container
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -30,7 +30,9 @@ _REPLACEMENTS = ".altinstr_replacement"
 
 
 class Obstacles:
-    def __init__(self, draft: Draft, listing: Listing, targets: Targets, kept: Set[int]) -> None:
+    def __init__(
+        self, draft: Draft, listing: Listing, targets: Targets, kept: Container[int]
+    ) -> None:
         self.draft = draft
         self.program = draft.program
         self.listing = listing
@@ -52,7 +54,7 @@ class Obstacles:
     def check_untouched(self, unit: Unit) -> None:
         if self.is_claimed(unit.start, unit.end):
             raise Impossible("an edit for another finding is in the way")
-        if not self._kept.isdisjoint(range(unit.start, unit.end)):
+        if any(address in self._kept for address in range(unit.start, unit.end)):
             raise Impossible("an intended instruction that stays is in the way")
         if section := self.targets.unknown_section_naming(unit.start, unit.end):
             raise Impossible(f"section {section}, whose meaning is unknown, refers to it")
@@ -137,8 +139,12 @@ class Obstacles:
         )
 
     def check_not_fragile(self, address: int, for_veneer: bool = False) -> None:
+        if reason := self.fragile_reason(address, for_veneer):
+            raise Impossible(reason)
+
+    def fragile_reason(self, address: int, for_veneer: bool = False) -> str | None:
         if not self.program.is_image:
-            return
+            return None
         names = self.program.names_for(address)
         for rule in load_data("fragile.toml")["code"]:
             if for_veneer and rule.get("veneers"):
@@ -147,7 +153,8 @@ class Obstacles:
             if any(low and high and low <= address <= high for low, high in ranges) or any(
                 fnmatchcase(name, glob) for name in names for glob in rule["symbols"]
             ):
-                raise Impossible(rule["reason"])
+                return str(rule["reason"])
+        return None
 
 
 def _stops(instruction: Instruction) -> bool:

@@ -1,17 +1,19 @@
 """Code that has no address yet, and how it gets one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from ..cells import OPAQUE, Cell, fits, little_endian
 from ..draft import Draft
-from ..program.fixups import Fixup
+from ..formats import elf
+from ..program.fixups import NOWHERE, Fixup
 from ..tables.exceptions import Exceptions
 from ..tables.table import Entry
-from ..x86 import INT3, JMP
+from ..x86 import INT3, JMP, JMP_SHORT
 
-AFTER = 0
+Label = tuple[str, int]  # a purpose, and the address of the unit that it serves
+AFTER: Label = ("after", 0)
 
 
 class Impossible(Exception):
@@ -27,6 +29,7 @@ class Field:
     fixup: Fixup | None = None  # if relative, with its addend counted from `end`
     target: int | None = None  # where a relative field leads
     end: int = 0  # the offset that a relative field counts from
+    label: Label | None = None  # in place of `target`, for a branch among the ops
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,8 @@ class Op:
     states: tuple[tuple[int, int], ...]  # the unwind state from each offset on
     fields: tuple[Field, ...] = ()
     entries: tuple[tuple[int, Entry], ...] = ()  # the table entries that follow it, by offset
-    label: int | None = None
-    resumes: int | None = None  # where its exception entry now leads: AFTER it, or to a label
+    label: Label | None = None
+    resumes: Label | None = None  # where its exception entry now leads: AFTER it, or to a label
 
     def cells(self, draft: Draft, loaded: bool = True) -> list[Cell]:
         """Its bytes wherever it is put: as the file stores them, or once loaded."""
@@ -65,6 +68,10 @@ def jump(target: int, state: int, fixup: Fixup | None = None) -> Op:
 def branch(opcode: bytes, target: int, state: int, fixup: Fixup | None = None) -> Op:
     field = Field(len(opcode), 4, fixup, target, len(opcode) + 4)
     return Op(opcode + bytes(4), ((0, state),), (field,))
+
+
+def short_jump(label: Label, state: int) -> Op:
+    return Op(bytes([JMP_SHORT, 0]), ((0, state),), (Field(1, 1, None, NOWHERE, 2, label),))
 
 
 def trap(state: int) -> Op:
@@ -94,32 +101,44 @@ def place(draft: Draft, ops: Sequence[Op], address: int) -> list[tuple[int, int]
     starts = list(accumulate((len(op.code) for op in ops), initial=address))
     labels = {op.label: start for op, start in zip(ops, starts, strict=False)}
     for op, start in zip(ops, starts, strict=False):
-        code += _resolve(draft, op, start)
+        code += _resolve(draft, op, start, labels)
         states += [(start + offset, state) for offset, state in op.states]
         for offset, entry in op.entries:
             changes = {"site": start + offset}
             if op.resumes is not None and isinstance(entry.table, Exceptions):
                 after = start + len(op.code)
                 changes["target"] = after if op.resumes == AFTER else labels[op.resumes]
-            draft.update(entry, **changes)
+            if entry.row < 0:
+                draft.entries[entry.table].add(replace(entry, site=changes["site"]))
+            else:
+                draft.update(entry, **changes)
     draft.write(address, bytes(code))
     return states
 
 
-def _resolve(draft: Draft, op: Op, address: int) -> bytearray:
+def _resolve(draft: Draft, op: Op, address: int, labels: Mapping[Label | None, int]) -> bytearray:
     code, program = bytearray(op.code), draft.program
     for field in op.fields:
         span = slice(field.offset, field.offset + field.size)
-        if field.fixup:
-            tail = field.end - field.offset if field.fixup.relative else 0
-            draft.fixups.add(replace(shifted(field.fixup, -tail), address=address + field.offset))
-        if field.fixup and not program.is_image:
+        fixup, target = field.fixup, labels[field.label] if field.label else field.target
+        if not fixup and target is not None and not program.placement.is_fixed(address, target):
+            fixup = _new_relocation(draft, field, target)
+        if fixup:
+            tail = field.end - field.offset if fixup.relative else 0
+            draft.fixups.add(replace(shifted(fixup, -tail), address=address + field.offset))
+        if fixup and not program.is_image:
             code[span] = bytes(field.size)  # the module loader insists
-        elif field.target is not None:
-            distance = field.target - address - field.end
-            if not program.placement.is_fixed(address, field.target) or not fits(
-                distance, field.size
-            ):
+        elif target is not None:
+            if not fits(distance := target - address - field.end, field.size):
                 raise Impossible("a branch would be out of reach")
             code[span] = little_endian(distance, field.size)
     return code
+
+
+def _new_relocation(draft: Draft, field: Field, target: int) -> Fixup:
+    """For a branch to another section of an object."""
+    symbol = draft.program.anchor_symbol(draft.program.region_at(target))
+    if field.size != 4 or symbol is None:
+        raise Impossible("a branch would be out of reach")
+    addend = target - int(draft.program.symbol_values[symbol])
+    return Fixup(0, 4, True, target=target, type=elf.R_X86_64_PC32, symbol=symbol, addend=addend)

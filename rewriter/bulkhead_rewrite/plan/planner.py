@@ -1,11 +1,12 @@
 """Working through the hits, trying the cheapest strategy first."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..scan.matcher import Hit
 from .detours import detours, hops
 from .editor import Attempt, Change, Editor
+from .gate_bodies import add_gates
 from .in_place import reencodings, shifts
 from .ops import Impossible
 from .replacements import replacement_edits
@@ -15,6 +16,7 @@ from .veneers import veneers
 Strategy = Callable[[Editor, Hit], Iterator[Attempt]]
 
 _FOR_CODE: tuple[Strategy, ...] = (reencodings, shifts, veneers, detours, replacement_edits, hops)
+_FOR_GATES: tuple[Strategy, ...] = (detours, replacement_edits, hops)
 _FOR_REPLACEMENTS: tuple[Strategy, ...] = (reencodings, replacement_edits)
 _NEIGHBOURHOOD = 32
 _NO_RUN = "no run of instructions around it can move, and there is no padding within reach"
@@ -26,7 +28,9 @@ class Plan:
     causes: dict[int, str]  # why a hit stays, by its address
 
 
-def plan(editor: Editor, hits: Sequence[Hit]) -> Plan:
+def plan(editor: Editor, hits: Sequence[Hit], intended: Iterable[int] = ()) -> Plan:
+    """Remove `hits`. Those stored at the `intended` addresses go through gates."""
+    add_gates(editor, intended)
     causes: dict[int, str] = {}
     done: list[tuple[Hit, int]] = []  # each fixed hit, with the checkpoint before its edit
     # Fixing a stored replacement fixes its copies, so those come first.
@@ -44,7 +48,11 @@ def plan(editor: Editor, hits: Sequence[Hit]) -> Plan:
 def _fix(editor: Editor, hit: Hit) -> str | None:
     """Remove one hit, or say why that cannot be done."""
     editor.obstacles_met.clear()
-    strategies = _FOR_REPLACEMENTS if editor.obstacles.is_replacement(hit.start) else _FOR_CODE
+    if editor.obstacles.is_replacement(hit.start):
+        strategies = _FOR_REPLACEMENTS
+    else:
+        is_intended = editor.listing.instruction_at(hit.source)[0] in editor.gates.sites
+        strategies = _FOR_GATES if is_intended else _FOR_CODE
     for editor.skips in (NEAR_SKIPS, FAR_SKIPS):
         for strategy in strategies:
             for attempt in strategy(editor, hit):

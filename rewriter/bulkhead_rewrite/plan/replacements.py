@@ -4,20 +4,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from iced_x86 import Decoder
+from iced_x86 import Decoder, Mnemonic
 
-from ..cells import signed, unsigned
+from ..cells import little_endian, signed, unsigned
 from ..scan.matcher import Hit
 from ..tables.alternatives import (
     Alternatives,
     replacement_end,
     replacement_size,
-    with_replacement_size,
+    with_sizes,
 )
+from ..tables.bugs import Bugs
+from ..tables.exceptions import Exceptions
+from ..tables.orc import UNDEFINED
 from ..tables.table import Entry
-from ..x86 import JMP_SIZE, traps
+from ..x86 import JMP, JMP_SHORT_SIZE, JMP_SIZE, traps
+from .detours import detour
 from .editor import Attempt, Change, Editor, Range
-from .ops import Impossible, Op, jump, size_of, trap, vacate
+from .ops import Impossible, Op, jump, plain, short_jump, size_of, trap, vacate
+from .runs import Run, runs_around
 from .units import Unit
 
 
@@ -27,52 +32,95 @@ def replacement_edits(editor: Editor, hit: Hit) -> Iterator[Attempt]:
         tables = editor.draft.tables.of(Alternatives)
         entries = [e for table in tables for e in table.users_of(hit.start, hit.end, editor.draft)]
         yield from (partial(_store_elsewhere, editor, entry) for entry in entries)
-    yield from (partial(_outline, editor, entry) for entry in entries)
+    for entry in entries:
+        yield partial(_outline, editor, entry)
+        with editor.noting_obstacle():
+            yield from _inlinings(editor, entry)
 
 
 def _store_elsewhere(editor: Editor, entry: Entry) -> None:
     """For a sequence that exists only where the replacement is stored. This costs no time."""
-    unit = _replacement(editor, entry)
-    op = editor.lowering.verbatim(unit)
-    if (
-        any(field.target is not None and not field.fixup for field in op.fields)
-        and not editor.program.is_image
-    ):
+    if _is_gated(editor, entry):
         raise Impossible()
-    undefined = replace(op, states=((0, 0),))
-    _install(editor, entry, "relocate", [undefined, trap(0)], 0, replacement_size(entry))
+    op = replace(editor.lowering.verbatim(_replacement(editor, entry)), states=((0, UNDEFINED),))
+    _install(editor, entry, "relocate", [op, trap(UNDEFINED)], 0, replacement_size(entry))
 
 
 def _outline(editor: Editor, entry: Entry) -> None:
     """The replacement becomes a jump to a trampoline that does its work and returns to the site."""
-    table, draft = entry.table, editor.draft
-    assert isinstance(table, Alternatives)
-    site_end = entry.site + table.site_size(entry, draft)
-    if table.is_direct_call(entry):
+    site = _site(editor, entry)
+    if site.end - site.start < JMP_SIZE:
         raise Impossible()
-    if site_end - entry.site < JMP_SIZE:
+    editor.obstacles.check_not_fragile(site.start)
+    state = editor.draft.unwind.state_at(site.end)
+    body = editor.lowering.separate(
+        [*_body(editor, entry, site), jump(site.end, state), trap(state)]
+    )
+    # The kernel adjusts a replacement that is one jump, in every version.
+    stored = plain(bytes([JMP]) + little_endian(-JMP_SIZE - size_of(body), 4), UNDEFINED)
+    strategy = "gate" if _is_gated(editor, entry) else "outline"
+    _install(editor, entry, strategy, [*body, stored, trap(UNDEFINED)], size_of(body), JMP_SIZE)
+    editor.obstacles.claim(site.start, site.end)  # the jump back relies on it staying
+
+
+def _inlinings(editor: Editor, entry: Entry) -> Iterator[Attempt]:
+    """For a site of no-ops too short for a jump: it moves, and the replacement goes in line.
+
+    The site becomes a jump over that code, and the alternative now removes the jump.
+    """
+    site = _site(editor, entry)
+    if site.end - site.start >= JMP_SIZE:
+        return
+    if site.entries != (entry,) or any(i.mnemonic != Mnemonic.NOP for i in site.instructions):
         raise Impossible("the alternative's site is too short for a jump")
-    editor.obstacles.check_not_fragile(entry.site)
-    for other in draft.entries_over(entry.site, site_end):
-        if other.table.name in ("__ex_table", "__bug_table"):
-            raise Impossible(
-                f"an entry of {other.table.name} serves both the alternative and its site"
-            )
+    for run in sorted(runs_around(editor, site, JMP_SIZE), key=lambda run: run.cost):
+        yield partial(_inline, editor, entry, site, run)
+
+
+def _inline(editor: Editor, entry: Entry, site: Unit, run: Run) -> None:
+    draft, skipped = editor.draft, ("alternative", site.start)
+    start, end, body = entry.target, replacement_end(entry), _body(editor, entry, site)
+    strategy = "gate" if _is_gated(editor, entry) else "outline"
+    emptied = draft.update(entry, raw=with_sizes(entry, JMP_SHORT_SIZE, 0))
+    guard = replace(short_jump(skipped, draft.unwind.state_at(site.start)), entries=((0, emptied),))
+    landing = replace(plain(b"", draft.unwind.state_at(site.end)), label=skipped)
+    vacate(draft, start, end, traps(end - start))
+    detour(editor, replace(run, substitute=(site, (guard, *body, landing))))
+    editor.check_clean((start, end))
+    editor.record(Change(strategy, start, end, site=site.start))
+
+
+def _is_gated(editor: Editor, entry: Entry) -> bool:
+    return not editor.gates.sites.isdisjoint(range(entry.target, replacement_end(entry)))
+
+
+def _site(editor: Editor, entry: Entry) -> Unit:
+    """The span that an entry patches, if its replacement may run somewhere else instead."""
+    table = entry.table
+    assert isinstance(table, Alternatives)
+    site = editor.unit_at(entry.site)
+    if table.is_direct_call(entry) or entry not in site.entries:
+        raise Impossible()
+    for other in site.entries:
+        if isinstance(other.table, Exceptions | Bugs):
+            raise Impossible(f"an entry of {other.table.name} serves an alternative and its site")
+    is_shorter = table.site_size(entry, editor.draft) < site.end - site.start
+    if (is_shorter and not table.adjusts_everything) or any(
+        other.table.has_spans and other.site != entry.site for other in site.entries
+    ):
+        raise Impossible("the alternative overlaps another")
+    return site
+
+
+def _body(editor: Editor, entry: Entry, site: Unit) -> list[Op]:
+    """The replacement as clean ops, which unwind as they would at the site."""
     whole, body = _replacement(editor, entry), []
     for instruction in whole.instructions:
-        start = signed(instruction.ip)
-        unit = editor.unit_at(start)
         editor.obstacles.check_instruction(instruction)
-        runs_at = entry.site + start - whole.start
-        ops, _ = editor.lowering.lower(replace(unit, runs_at=runs_at))
-        body += [_leaving(op, whole, site_end) for op in ops]
-    state = draft.unwind.state_at(site_end)
-    body = editor.lowering.separate([*body, jump(site_end, state), trap(state)])
-    # The kernel adjusts a replacement that is one jump, in every version.
-    stored = Op(
-        bytes([0xE9]) + (-JMP_SIZE - size_of(body)).to_bytes(4, "little", signed=True), ((0, 0),)
-    )
-    _install(editor, entry, "outline", [*body, stored, trap(0)], size_of(body), JMP_SIZE)
+        unit = editor.unit_at(signed(instruction.ip))
+        ops, _ = editor.lower(replace(unit, runs_at=site.start + unit.start - whole.start))
+        body += [_leaving(op, whole, site.end) for op in ops]
+    return body
 
 
 def _leaving(op: Op, replacement: Unit, site_end: int) -> Op:
@@ -84,7 +132,8 @@ def _leaving(op: Op, replacement: Unit, site_end: int) -> Op:
             and not field.fixup
             and replacement.start <= field.target <= replacement.end
         ):
-            if field.target != replacement.end:
+            # A site too short for a jump is about to move, so its end is no place to go.
+            if field.target != replacement.end or replacement.end - replacement.start < JMP_SIZE:
                 raise Impossible("the alternative branches within itself")
             field = replace(field, target=site_end)
         fields.append(field)
@@ -115,10 +164,8 @@ def _install(
     vacate(draft, start, end, traps(end - start))
 
     def link(address: int) -> list[Range]:
-        draft.update(entry, target=address + offset, raw=with_replacement_size(entry, size))
+        draft.update(entry, target=address + offset, raw=with_sizes(entry, site[1] - site[0], size))
         return [(start, end), site]
 
     added = editor.add_code(entry.site, ops, link)
-    if strategy == "outline":  # its jump back relies on the site staying where it is
-        editor.obstacles.claim(*site)
     editor.record(Change(strategy, start, end, (added,), site=entry.site))

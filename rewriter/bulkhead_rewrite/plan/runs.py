@@ -9,7 +9,7 @@ from iced_x86 import FlowControl
 from ..tables.alternatives import Alternatives
 from ..x86 import INT3, JMP_SHORT_SIZE, JMP_SIZE
 from .editor import Editor, Range
-from .ops import Impossible
+from .ops import Impossible, Op
 from .targets import ends_flow
 from .units import Unit
 
@@ -22,6 +22,7 @@ class Run:
     units: tuple[Unit, ...]
     end: int  # past any dead padding that it takes in
     is_inside_span: bool = False
+    substitute: tuple[Unit, tuple[Op, ...]] | None = None  # other ops for one of the units
 
     @property
     def start(self) -> int:

@@ -63,7 +63,7 @@ def splits(step: Step, freedom: Freedom) -> Iterator[Steps]:
         yield from _address_in_destination(step)
     if not freedom.may_push:
         return
-    if _names_stack_pointer(step):
+    if names_stack_pointer(step):
         if not freedom.may_fault:
             yield from _stand_in_for_stack_pointer(step, freedom)
     elif not step.instruction.stack_pointer_increment and not step.instruction.is_jmp_near_indirect:
@@ -79,7 +79,7 @@ def splits(step: Step, freedom: Freedom) -> Iterator[Steps]:
 def _split_move(step: Step) -> Iterator[Steps]:
     """mov $c, %r  ->  mov $c-k, %r; lea k(%r), %r  or  mov $~c, %r; not %r"""
     instruction, match = step.instruction, _MOVE_IMMEDIATE.match(step.code_name)
-    if not match or step.has_memory_operand or _names_stack_pointer(step):
+    if not match or step.has_memory_operand or names_stack_pointer(step):
         return
     bits, number = int(match[1]), RegisterExt.number(instruction.op0_register)
     value, is_narrow = signed(instruction.immediate(1)), step.code_name.endswith("64_IMM32")
@@ -99,7 +99,7 @@ def _split_move(step: Step) -> Iterator[Steps]:
 def _split_lea(step: Step) -> Iterator[Steps]:
     """lea d(...), %r  ->  lea d-k(...), %r; lea k(%r), %r"""
     instruction = step.instruction
-    if step.code_name.startswith("LEA_") and not _names_stack_pointer(step):
+    if step.code_name.startswith("LEA_") and not names_stack_pointer(step):
         bits, number = _bits(instruction.op0_register), RegisterExt.number(instruction.op0_register)
         for part, first in _displacement_parts(step):
             rest = _lea(number, number, part, min(bits, _address_bits(instruction)))
@@ -190,7 +190,7 @@ def _push_through_scratch(step: Step, freedom: Freedom) -> Iterator[Steps]:
     if step.instruction.code not in (Code.PUSHQ_IMM32, Code.PUSH_RM64):
         return
     scratch = _free_register(step, freedom)
-    inner = _deeper(step, 8)
+    inner = deeper(step, 8)
     if step.has_memory_operand:
         load = inner.instruction.copy()
         load.code, load.op1_kind = Code.MOV_R64_RM64, OpKind.MEMORY
@@ -224,7 +224,7 @@ def _stand_in_for_stack_pointer(step: Step, freedom: Freedom) -> Iterator[Steps]
         changed.memory_base = _register(scratch)
     store = MemoryOperand(Register.RSP, displ=8, displ_size=1)
     yield [
-        Step(_lea(_STACK_POINTER, _STACK_POINTER, -slot)),
+        move_stack(-slot, 0),
         _push(scratch, slot),
         Step(_lea(scratch, _STACK_POINTER, slot + 8), depth=slot + 8),
         replace(step, instruction=changed, depth=slot + 8),
@@ -242,11 +242,11 @@ def _borrowing(
     """Wrap each rewrite from `body` in the saving and restoring of a scratch register."""
     scratch = _free_register(step, freedom)
     skipped = RED_ZONE if freedom.has_red_zone and not step.depth else 0
-    inner = _deeper(step, skipped + 8)
+    inner = deeper(step, skipped + 8)
     enter, leave = [_push(scratch, inner.depth - 8)], [_pop(scratch, inner.depth)]
     if skipped:
-        enter.insert(0, Step(_lea(_STACK_POINTER, _STACK_POINTER, -skipped)))
-        leave.append(Step(_lea(_STACK_POINTER, _STACK_POINTER, skipped), depth=skipped))
+        enter.insert(0, move_stack(-skipped, 0))
+        leave.append(move_stack(skipped, skipped))
     for steps in body(inner, scratch):
         yield [*enter, *steps, *leave]
 
@@ -291,7 +291,7 @@ def _displaced(step: Step, amount: int) -> Step:
     return replace(step, instruction=changed, displacement=fixup)
 
 
-def _deeper(step: Step, pushed: int) -> Step:
+def deeper(step: Step, pushed: int) -> Step:
     on_stack = RegisterExt.full_register(step.instruction.memory_base) == Register.RSP
     return replace(_displaced(step, pushed) if on_stack else step, depth=step.depth + pushed)
 
@@ -327,7 +327,7 @@ def _free_register(step: Step, freedom: Freedom) -> int:
     return next(n for n in _SCRATCH if _register(n) not in taken and n != freedom.fault_register)
 
 
-def _names_stack_pointer(step: Step) -> bool:
+def names_stack_pointer(step: Step) -> bool:
     instruction = step.instruction
     return any(
         instruction.op_kind(operand) == OpKind.REGISTER
@@ -341,6 +341,10 @@ def _lea(destination: int, base: int, displacement: int, bits: int = 64) -> Inst
     return Instruction.create_reg_mem(
         _code(f"LEA_R{bits}_M"), _register(destination, bits), address
     )
+
+
+def move_stack(amount: int, depth: int) -> Step:
+    return Step(_lea(_STACK_POINTER, _STACK_POINTER, amount), depth=depth)
 
 
 def _push(register: int, depth: int) -> Step:

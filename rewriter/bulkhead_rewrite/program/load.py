@@ -1,5 +1,6 @@
 """Building a Program from an image or an object."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..formats import elf, kallsyms
 from ..formats.elf import Elf, Section
 from . import kaslr
 from .fixups import FIXUP, NOWHERE, read_fixups
+from .host import EXPORT_TABLES, Host, LoadedPlacement
 from .placement import REGION_BITS, Placement, SectionPlacement, section_origin
 from .program import Program, Region
 from .symbols import Symbols
@@ -24,16 +26,18 @@ NO_KASLR = (
     "no relocations, so KASLR slides were not checked; "
     "if this kernel is built with KASLR, use its bzImage"
 )
+NO_EXPORTS = "no {} section, so --kernel cannot resolve what modules import from it"
 
 # Freed with .init.* in an image, although a module keeps them.
 _FREED_FROM_IMAGE = (".altinstr_", ".exit.")
 _KERNEL_MAP = -(1 << 31)
 
 
-def load(data: bytes) -> Program:
+def load(data: bytes, host: Host | None = None, sizes: Mapping[int, int] | None = None) -> Program:
+    """With `host`, a module is seen as that kernel would lay it out, given section `sizes`."""
     file = Elf(data)
     if file.type == elf.ET_REL:
-        return _load_object(file)
+        return _load_object(file, host if file.find(".modinfo") else None, sizes or {})
     code = [section for section in file.sections if section.is_code]
     if file.type == elf.ET_EXEC and code and all(_KERNEL_MAP <= s.address < 0 for s in code):
         return _load_image(file)
@@ -42,7 +46,7 @@ def load(data: bytes) -> Program:
     )
 
 
-def _load_object(file: Elf) -> Program:
+def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Program:
     regions = tuple(
         Region(section, section_origin(section.index), _lifetime(section, (".init",)))
         for section in file.sections
@@ -54,9 +58,13 @@ def _load_object(file: Elf) -> Program:
     defined = (shndx != elf.SHN_UNDEF) & (shndx < len(file.sections))
     values = np.where(defined, (shndx << REGION_BITS) + section_origin(0), NOWHERE)
     values += np.where(defined, file.symbols["value"], 0)
+    if host:
+        host.resolve(file, values)
     fixups = _by_address(_code_fixups(file, regions, values))
     symbols = Symbols.from_symtab(file, values)
-    return Program(file, False, regions, symbols, values, fixups, SectionPlacement())
+    placement = LoadedPlacement(file, host, sizes) if host else SectionPlacement()
+    kernel = host.program if host else None
+    return Program(file, False, regions, symbols, values, fixups, placement, host=kernel)
 
 
 def _load_image(file: Elf) -> Program:
@@ -85,6 +93,7 @@ def _load_image(file: Elf) -> Program:
     else:
         kaslr.derive_slides(file, fixups)
     gaps = (NO_SYMBOLS,) * (not len(symbols)) + (NO_KASLR,) * (not kaslr_list and not len(fixups))
+    gaps += tuple(NO_EXPORTS.format(name) for name in EXPORT_TABLES if not file.find(name))
     fixups = _by_address(fixups)
     return Program(file, True, regions, symbols, values, fixups, Placement(), kaslr_list, gaps)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..cells import Addresses, CellMatrix
-from ..formats.elf import Elf, Section
+from ..formats.elf import STT_SECTION, Elf, Section
 from ..x86 import INT3
 from .fixups import NOWHERE, read_fixups
 from .kaslr import KaslrList
@@ -79,6 +79,10 @@ class Program:
     def kernel(self) -> "Program | None":
         return self if self.is_image else self.host
 
+    def in_entry_text(self, address: int) -> bool:
+        low, high = map(self.kernel_symbol, ("__entry_text_start", "__entry_text_end"))
+        return bool(low and high and low <= address < high)
+
     def region_at(self, address: int) -> Region:
         """The region that holds an address, or else the last one before it."""
         return self.regions[max(bisect_right(self._starts, address) - 1, 0)]
@@ -128,6 +132,19 @@ class Program:
 
     def relocations_of(self, region: Region) -> NDArray[Any]:
         return read_fixups(self.elf, region.section, region.start, self.symbol_values)
+
+    def anchor_symbol(self, region: Region) -> int | None:
+        """A symbol from which a relocation can count: if possible, one that nothing overrides."""
+        if region not in self._anchors:
+            inside = np.flatnonzero(self.elf.symbols["shndx"] == region.section.index)
+            info = self.elf.symbols["info"][inside]
+            order = np.lexsort((info & 15 != STT_SECTION, info >> 4))
+            self._anchors[region] = int(inside[order[0]]) if len(inside) else None
+        return self._anchors[region]
+
+    @cached_property
+    def _anchors(self) -> dict[Region, int | None]:
+        return {}
 
     def symbol_start(self, address: int) -> int:
         """The address of the symbol that covers `address`, or else of its section."""

@@ -13,6 +13,8 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
     document = {
         "schema": SCHEMA,
         "profiles": result.profiles,
+        "builtin_allow": result.builtin_allow,
+        "kernel": result.kernel,
         "patterns": result.patterns,
         "complete": not result.incomplete,
         "skipped": [asdict(entry) for entry in sorted(result.skipped + result.errors)],

@@ -26,9 +26,10 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
             _verdict(result, fail_on),
             _counts(result.findings),
             _next_step(result),
+            phrases.what_stays(result.findings, result.builtin_allow),
             *_listing(result),
             phrases.not_scanned(result.errors + result.skipped),
-            _blind_spots(result.files),
+            _blind_spots(result.files, result.kernel),
         ]
     )
 
@@ -69,10 +70,10 @@ def _counts(findings: Sequence[Finding]) -> list[str]:
 def _next_step(result: AuditResult) -> list[str]:
     lines, signed = [], False
     for path in result.inputs:
-        files = [file for file in result.files if _belongs(file.path, path) and _hidden(file)]
+        files = [file for file in result.files if _belongs(file.path, path) and _open(file)]
         if not files:
             continue
-        command = f"  bulkhead-rewrite rewrite {shell_word(path)} --no-gates"
+        command = f"  bulkhead-rewrite rewrite {shell_word(path)}"
         if result.profiles != ("default",):
             command += f" --profile {','.join(result.profiles)}"
         if any(file.signed for file in files):
@@ -81,11 +82,13 @@ def _next_step(result: AuditResult) -> list[str]:
         lines.append(command)
     if signed:
         lines.append("To sign the result, give --sign-key KEY --sign-cert CERT for --unsigned.")
-    if lines:
-        return ["To remove the unintended sequences, which hide in other instructions:", *lines]
-    if result.failing():
-        return ["Every open finding is an intended instruction, which `rewrite --no-gates` leaves."]
-    return []
+    if not result.builtin_allow:
+        lines.append("It keeps what the built-in allow-list names.")
+    return (
+        ["To remove the hidden sequences and gate the intended ones:", *lines]
+        if any(map(_open, result.files))
+        else []
+    )
 
 
 def _belongs(path: str, root: str) -> bool:
@@ -134,16 +137,19 @@ def _row(finding: Finding) -> list[Cell]:
     ]
 
 
-def _blind_spots(files: Sequence[FileAudit]) -> list[str]:
+def _blind_spots(files: Sequence[FileAudit], kernel: str | None) -> list[str]:
     spots = [
-        "the targets of static calls",
+        "later targets of static calls, and paravirt functions that a hypervisor installs",
         "code that ftrace, kprobes, livepatch and BPF generate",
         "branches to ITS thunks, which are allocated at run time",
     ]
     if any(file.scan.is_image for file in files):
         spots.append("runtime constants, which are patched into the code at boot")
     if unresolved := sum(file.scan.unresolved_fields for file in files):
-        spots.append(f"{counted(unresolved, 'field')} whose value depends on the load address")
+        hint = "" if kernel else " (--kernel IMAGE checks the part that can be foreseen)"
+        spots.append(
+            f"{counted(unresolved, 'field')} whose value depends on the load address{hint}"
+        )
     lines = ["No static audit can see:", *(f"  - {spot}" for spot in spots)]
     if any(file.format.startswith("bzImage") for file in files):
         lines.append("A bzImage's setup code and decompressor run before the kernel; not scanned.")

@@ -1,5 +1,6 @@
 """Wording that the text reports share."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ..findings import Finding
@@ -16,6 +17,22 @@ def position(section: str, offset: int) -> str:
 def site(finding: Finding) -> str:
     where = position(finding.section, finding.offset)
     return f"{finding.symbol} ({where})" if finding.symbol not in ("", where) else where
+
+
+def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
+    """What remains usable by an attacker although it does not fail an audit."""
+    lines = []
+    if gates := sum(finding.gate == "standalone" for finding in findings):
+        lines += [
+            f"{counted(gates, 'standalone gate')}: writes to PKRS, and to CR0 without WP, are refused.",
+            "Any other MSR, CR2, CR3, CR4 and the descriptor tables stay usable through a gate.",
+        ]
+    allowed = [finding for finding in findings if finding.status == "allowed"]
+    reasons = Counter(finding.reason for finding in allowed if finding.kind == "intended")
+    if not builtin_allow:
+        return [*lines, "Built-in allow-list: off."]
+    lines.append(f"Built-in allow-list: on, allowing {reasons.total():,} (see --no-builtin-allow).")
+    return lines + [f"  {count:>3}  {reason}" for reason, count in reasons.most_common()]
 
 
 def not_scanned(skipped: Sequence[Skipped]) -> list[str]:

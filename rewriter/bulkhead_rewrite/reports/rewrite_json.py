@@ -12,6 +12,8 @@ def render(result: RewriteResult) -> str:
     document = {
         "schema": SCHEMA,
         "profiles": result.profiles,
+        "builtin_allow": result.builtin_allow,
+        "kernel": result.kernel,
         "gates": result.gates,
         "input": result.input,
         "output": result.output,

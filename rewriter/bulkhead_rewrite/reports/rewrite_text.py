@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ..findings import Scan
+from ..findings import Finding, Scan
 from ..results import RewriteResult, SignatureFate
 from . import phrases
 from .layout import counted, paragraphs, table
@@ -24,6 +24,7 @@ def render(result: RewriteResult) -> str:
             _counts(result),
             _strategies(result),
             _plan(result),
+            phrases.what_stays(_remaining(result), result.builtin_allow),
             _notes(result),
             phrases.not_scanned(result.skipped),
         ]
@@ -61,6 +62,10 @@ def _headline(result: RewriteResult) -> str:
     if not changed and result.output == result.input:
         return f"Left {result.input} as it is (nothing to change)"
     return f"Wrote {result.output}{extent}"
+
+
+def _remaining(result: RewriteResult) -> list[Finding]:
+    return [finding for file in result.files for finding in file.after.findings]
 
 
 def _tally(scans: Iterable[Scan]) -> Counter[str]:

@@ -7,6 +7,7 @@ from iced_x86 import Decoder, Formatter, FormatterSyntax, Instruction
 from ..cells import LOW_NIBBLE, SLIDE_STEP, Cell, unsigned
 from ..draft import Draft
 from ..findings import Finding
+from ..gates import STANDALONE, is_in_gate
 from ..tables.ftrace import FtraceSites
 from ..x86 import LONGEST_INSTRUCTION
 from .listing import Listing
@@ -31,7 +32,8 @@ class Describer:
         return tuple(stored) == hit.cells and self.listing.is_opcode(hit.source)
 
     def is_boot_patched(self, hit: Hit) -> bool:
-        return hit.origin != "patched" and any(
+        is_the_nop = any(form.cause == FtraceSites.cause for form in hit.forms)
+        return not is_the_nop and any(
             isinstance(entry.table, FtraceSites) and entry.site < hit.start
             for entry in self.draft.entries_over(hit.start, hit.start + 1)
         )
@@ -41,12 +43,14 @@ class Describer:
         causes = [form.cause for form in hit.forms]
         if hit.slide:
             causes.append(f"KASLR slide {hit.slide * SLIDE_STEP:#x}")
+        is_intended = self.is_intended(hit)
+        in_gate = is_intended and hit.origin == "file" and is_in_gate(self.draft, hit.start)
         return Finding(
             pattern=hit.pattern,
-            kind="intended" if self.is_intended(hit) else "unintended",
+            kind="intended" if is_intended else "unintended",
             origin=hit.origin,
             lifetime="boot-patched" if boot_patched else region.lifetime,
-            status="allowed" if boot_patched else "open",
+            status="allowed" if boot_patched else "gate" if in_gate else "open",
             section=region.section.name,
             offset=hit.start - region.start,
             symbol=self.program.describe(hit.start),
@@ -55,6 +59,7 @@ class Describer:
             bytes=" ".join(_show(cell, hit.slide) for cell in hit.cells),
             cause="; ".join(dict.fromkeys(causes)) or None,
             reason=FENTRY_REASON if boot_patched else None,
+            gate=STANDALONE if in_gate else None,
         )
 
     def _instruction(self, hit: Hit) -> str:

@@ -152,8 +152,8 @@ def replacement_end(entry: Entry) -> int:
     return entry.target + replacement_size(entry)
 
 
-def with_replacement_size(entry: Entry, size: int) -> bytes:
-    return entry.raw[:-1] + bytes([size])
+def with_sizes(entry: Entry, site: int, replacement: int) -> bytes:
+    return entry.raw[:-2] + bytes([site, replacement])
 
 
 @lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from .table import Table
 
 STATE_SIZE = 6
 UNDEFINED = 0  # a state is its six bytes as a little-endian number
-_FRAME_POINTER, _STACK_POINTER = 4, 5  # ORC_REG_BP, ORC_REG_SP
+_FRAME_POINTER, _STACK_POINTER, _FRAME_POINTER_INDIRECT = 4, 5, 8  # ORC_REG_*
 
 
 class OrcEntry(NamedTuple):
@@ -102,7 +102,8 @@ class Unwind:
 
 def allows_pushes(state: int) -> bool:
     """Whether the stack is known to be usable, and the unwinder can be told about a push."""
-    return state >> 32 & 15 in (_STACK_POINTER, _FRAME_POINTER) and fits(signed(state, 2) + 256, 2)
+    bases = (_STACK_POINTER, _FRAME_POINTER, _FRAME_POINTER_INDIRECT)
+    return state >> 32 & 15 in bases and fits(signed(state, 2) + 256, 2)
 
 
 def after_pushing(state: int, depth: int) -> int:

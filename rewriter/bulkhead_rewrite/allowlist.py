@@ -1,0 +1,64 @@
+"""The built-in allow-list of patterns/allow.toml."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from .patterns import load_data
+from .program.modinfo import modinfo
+from .program.program import Program
+
+_GUEST_ENTRY_SECTION = ".noinstr.text"
+_ENTERS_GUEST = {"kvm_intel": bytes.fromhex("0f01c2"), "kvm_amd": bytes.fromhex("0f01d8")}
+
+Site = tuple[int, str]  # the address and pattern of an intended instruction
+
+
+class AllowList:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        entries: list[dict[str, Any]] = load_data("allow.toml")["allow"]
+        if not program.is_image:
+            name = _kvm_module(program)
+            entries = [entry for entry in entries if name and entry.get("module") == name]
+        self._entries = entries
+
+    def reason_at(self, address: int) -> str | None:
+        """Why the function at an address cannot call a gate, if it is listed."""
+        index = self._entry_at(address)
+        return None if index is None else str(self._entries[index]["reason"])
+
+    def allowed(self, sites: Sequence[Site]) -> dict[int, str]:
+        """The reason for each site that the list allows."""
+        groups: dict[tuple[int, str], list[int]] = defaultdict(list)
+        for address, pattern in sites:
+            if (index := self._entry_at(address)) is not None:
+                groups[index, pattern].append(address)
+        return {
+            address: self._entries[index]["reason"]
+            for (index, pattern), addresses in groups.items()
+            if len(addresses) <= self._entries[index]["counts"].get(pattern, 0)
+            for address in addresses
+        }
+
+    def _entry_at(self, address: int) -> int | None:
+        section = self.program.region_at(address).section.name
+        if not self._entries or not (self.program.is_image or section == _GUEST_ENTRY_SECTION):
+            return None
+        names = set(self.program.names_for(address))
+        listed = (
+            i for i, entry in enumerate(self._entries) if not names.isdisjoint(entry["symbols"])
+        )
+        return next(listed, None)
+
+
+def _kvm_module(program: Program) -> str | None:
+    """The module's name, if it is one of the kernel's own two that enter guests."""
+    info, entry_code = modinfo(program.elf), program.region_named(_GUEST_ENTRY_SECTION)
+    name, this_module = info.get("name", ""), program.elf.find(".gnu.linkonce.this_module")
+    if name not in _ENTERS_GUEST or info.get("intree") != "Y" or not entry_code or not this_module:
+        return None
+    # The kernel goes by the name in struct module, not by the one in .modinfo.
+    loads_as_named = b"\0%s\0" % name.encode() in program.elf.content(this_module)
+    enters_guests = _ENTERS_GUEST[name] in program.elf.content(entry_code.section)
+    return name if loads_as_named and enters_guests else None

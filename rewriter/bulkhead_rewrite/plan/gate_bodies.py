@@ -1,0 +1,121 @@
+"""Adding the standalone gates that a file's intended instructions need."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ..gates import Stub, stubs
+from ..tables.exceptions import PLAIN_FIXUP, Exceptions, only_resumes
+from ..tables.returns import Returns
+from ..tables.table import Entry
+from ..x86 import RET
+from .editor import Change, Editor
+from .gate_calls import gate_name
+from .ops import Impossible, Op, jump, plain, trap
+from .room import FAR_SKIPS, NEAR_SKIPS
+from .units import Unit
+
+_CLEARANCE = 32  # around a borrowed return site, in which no other edit may be needed
+
+
+def add_gates(editor: Editor, addresses: Iterable[int]) -> None:
+    """Add one gate for each kind of instruction at `addresses`."""
+    sites: dict[str, list[Unit]] = defaultdict(list)
+    for address in sorted(addresses):
+        unit = editor.unit_at(address, split_spans=True)
+        editor.gates.sites.add(unit.start)
+        if name := gate_name(unit.instruction):
+            sites[name].append(unit)
+    editor.skips = (*NEAR_SKIPS, *FAR_SKIPS)
+    for name, units in sites.items():
+        try:
+            with editor.transaction():
+                _add_gate(editor, stubs()[name], units)
+        except Impossible as error:
+            editor.gates.missing[name] = str(error)
+
+
+def _add_gate(editor: Editor, stub: Stub, sites: Sequence[Unit]) -> None:
+    draft, orc = editor.draft, editor.draft.tables.orc
+    state = (orc and orc.function_entry_state) or 0
+    if orc and not state:
+        raise Impossible("the ORC table does not show how a function starts")
+    ops = [plain(stub.code, state), _return(editor, state), trap(state)]
+
+    def link(address: int) -> list[tuple[int, int]]:
+        draft.set(editor.kept, address + stub.instruction, None)
+        return []
+
+    start, end = editor.add_code(_home(editor, sites), ops, link)
+    faults = [(unit, e) for unit in sites for e in unit.entries if isinstance(e.table, Exceptions)]
+    if faults:
+        _catch_faults(editor, faults, start + stub.instruction, start + stub.fault)
+    editor.gates.addresses[stub.name] = start
+    editor.record(
+        Change("gate-body", start, start, ((start, end),), name=f"bulkhead_gate_{stub.name}")
+    )
+
+
+def _home(editor: Editor, sites: Sequence[Unit]) -> int:
+    """An address in the code that a gate should join: code that stays loaded."""
+    regions = [editor.program.region_at(unit.start) for unit in sites]
+    text = editor.program.region_named(".text")
+    if text and (editor.program.is_image or editor.program.anchor_symbol(text) is not None):
+        return text.start
+    return min(regions, key=lambda region: region.lifetime != "resident").start
+
+
+def _catch_faults(
+    editor: Editor, faults: Sequence[tuple[Unit, Entry]], site: int, fixup: int
+) -> None:
+    """Give the gate an exception entry. An image has none to spare, so a site gives up its own.
+
+    A site whose handler does nothing but resume can jump to its fixup instead.
+    """
+    if not editor.program.is_image:
+        table = faults[0][1].table
+        editor.draft.entries[table].add(Entry(table, -1, site, fixup, PLAIN_FIXUP))
+        return
+    for unit, entry in faults:
+        if only_resumes(entry):
+            editor.draft.update(entry, site=site, target=fixup)
+            editor.gates.direct_fixups[unit.start] = entry.target
+            return
+    raise Impossible("the exception table has no entry to spare for the gate")
+
+
+def _return(editor: Editor, state: int) -> Op:
+    """A return that the kernel's mitigations cover, if they cover any."""
+    tables = editor.draft.tables.of(Returns)
+    if not tables:
+        return plain(bytes([RET]), state)
+    unit = next(_return_sites(editor, tables[0], state), None)
+    if not unit:
+        raise Impossible("there is no ordinary return site for the gate to use")
+    if editor.program.is_image:
+        # The table cannot grow, and an unlisted jump to the thunk draws a warning.
+        editor.obstacles.claim(unit.start, unit.end)
+        return jump(unit.start, state)
+    op = editor.lowering.verbatim(unit)
+    fields = tuple(
+        replace(f, fixup=f.fixup and replace(f.fixup, section=0, row=-1)) for f in op.fields
+    )
+    return replace(op, fields=fields, entries=((0, replace(unit.entries[0], row=-1)),))
+
+
+def _return_sites(editor: Editor, table: Returns, state: int) -> Iterator[Unit]:
+    """Plain returns from functions, those that tracing must stay out of first."""
+    low, high = (
+        editor.program.kernel_symbol(f"__noinstr_text_{end}") or 0 for end in ("start", "end")
+    )
+    for site in sorted(table.sites[table.live].tolist(), key=lambda site: not low <= site < high):
+        if editor.program.is_image and editor.program.region_at(site).lifetime != "resident":
+            continue
+        unit = editor.unit_at(site)
+        if len(unit.entries) != 1 or unit.is_span or editor.draft.unwind.state_at(site) != state:
+            continue
+        if not editor.program.is_image or (
+            not editor.scanner.hits_over(site - _CLEARANCE, site + _CLEARANCE)
+            and not editor.obstacles.fragile_reason(site)
+        ):
+            yield unit

@@ -1,0 +1,10 @@
+"""A module's description of itself."""
+
+from ..formats.elf import Elf
+
+
+def modinfo(file: Elf) -> dict[str, str]:
+    section = file.find(".modinfo")
+    records = file.content(section).decode("latin-1").split("\0") if section else []
+    # The kernel takes the first of several values.
+    return {key: value for key, _, value in (record.partition("=") for record in reversed(records))}

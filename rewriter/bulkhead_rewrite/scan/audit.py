@@ -1,0 +1,87 @@
+"""The whole audit of one ELF file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ..allowlist import AllowList
+from ..cells import signed
+from ..draft import Draft
+from ..findings import Finding, Scan, Settings
+from ..program.load import NO_SYMBOLS, load
+from ..program.program import Program
+from ..tables import Tables
+from . import real_mode
+from .describe import Describer
+from .listing import Listing
+from .matcher import Hit
+from .scanner import Scanner
+
+FINE_IBT = (
+    "built with FineIBT (.cfi_sites), whose boot-time patching is not modelled; "
+    "build without CONFIG_FINEIBT"
+)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A scan, with what the planner needs to act on it."""
+
+    scan: Scan
+    hits: list[tuple[Hit, Finding]]  # every way in which each sequence can appear
+    scanner: Scanner
+    listing: Listing
+
+
+def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = None) -> Audit:
+    program = load(data, settings.kernel, sizes)
+    tables = Tables.read(program)
+    draft, listing = Draft(program, tables), Listing(program, tables)
+    scanner, describer = Scanner(draft, settings.patterns), Describer(draft, listing)
+    hits = [(hit, describer.finding(hit)) for hit in scanner.all_hits()]
+
+    blocking = blocking_gaps(program)
+    gaps, embedded = list(dict.fromkeys([*program.gaps, *blocking])), []
+    if program.is_image and real_mode.has_blob(program):
+        embedded = [
+            (signed(f.address or 0), f) for f in real_mode.findings(program, settings.patterns)
+        ]
+    elif program.is_image and len(program.symbols):
+        gaps.append(real_mode.NOT_FOUND)
+
+    if settings.builtin_allow:
+        stored = [(hit.start, finding) for hit, finding in hits if hit.origin == "file"]
+        reasons = AllowList(program).allowed(
+            [(a, f.pattern) for a, f in stored + embedded if _is_bare(f)]
+        )
+        hits = [
+            (hit, _allow(f, reasons.get(hit.start) if hit.origin == "file" else None))
+            for hit, f in hits
+        ]
+        embedded = [(address, _allow(f, reasons.get(address))) for address, f in embedded]
+
+    # One finding for each place: an open one if there is any, and then the simplest.
+    by_place: dict[int, Finding] = {}
+    for hit, finding in sorted(hits, key=lambda pair: pair[1].status != "open"):
+        by_place.setdefault(hit.start, finding)
+    findings = sorted(
+        [*by_place.values(), *(finding for _, finding in embedded)],
+        key=lambda finding: (finding.section, finding.offset),
+    )
+    scan = Scan(
+        tuple(findings), tuple(gaps), bool(blocking), program.is_image, scanner.unresolved_fields()
+    )
+    return Audit(scan, hits, scanner, listing)
+
+
+def blocking_gaps(program: Program) -> list[str]:
+    """What makes it impossible to call a file clean, or to edit it safely."""
+    gaps = [NO_SYMBOLS] if NO_SYMBOLS in program.gaps else []
+    return [*gaps, FINE_IBT] if program.region_named(".cfi_sites") else gaps
+
+
+def _is_bare(finding: Finding) -> bool:
+    return (finding.kind, finding.status) == ("intended", "open")
+
+
+def _allow(finding: Finding, reason: str | None) -> Finding:
+    return replace(finding, status="allowed", reason=reason) if reason else finding

@@ -1,0 +1,35 @@
+"""Turning a caller's choices into the engine's settings."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import patterns
+from .containers import unwrap
+from .errors import InputError
+from .findings import Settings
+from .program.host import Host
+from .program.load import load
+
+
+def choose(
+    profiles: Sequence[str],
+    only: Sequence[str] = (),
+    *,
+    gates: bool = True,
+    builtin_allow: bool = True,
+    kernel: str | os.PathLike[str] | None = None,
+) -> Settings:
+    selected = patterns.select(profiles, only)
+    return Settings(selected, gates, builtin_allow, None if kernel is None else _host(Path(kernel)))
+
+
+def _host(path: Path) -> Host:
+    try:
+        return Host(load(unwrap(path.read_bytes()).elf))
+    except OSError as error:
+        raise InputError(
+            f"{error.strerror}; give --kernel a vmlinux or bzImage", str(path)
+        ) from None
+    except InputError as error:
+        raise error.within(str(path)) from None
