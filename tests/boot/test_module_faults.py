@@ -70,7 +70,7 @@ def parse_state(line):
 
 def trampolines_unlisted(module, table):
     """The module with those entries of `table` that name a trampoline pointing past it instead."""
-    symbols = re.findall(r"^(\w+) [tT] \S+\.bulkhead", run("nm", module), re.MULTILINE)
+    symbols = re.findall(r"^(\w+) [tTW] \S+\.bulkhead", run("nm", module), re.MULTILINE)
     first_trampoline = min(int(value, 16) for value in symbols)
     listing = re.search(
         rf"'\.rela{table}' at offset (\w+).*\n.*\n((?:.+\n)+)", run("readelf", "-rW", module)
