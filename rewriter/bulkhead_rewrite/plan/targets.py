@@ -75,7 +75,7 @@ class Targets:
 
     def branches_to(self, start: int, end: int) -> list[tuple[int, int]]:
         """The targets in a range that are known to be run, not merely pointed at."""
-        found = self._branches.between(start, end)
+        found = [pair for pair in self._branches.between(start, end) if not self._is_phantom(*pair)]
         for block in self.blocks_around(start, end):
             found += [pair for pair in self._short_branches_in(block) if start <= pair[0] < end]
         return found
@@ -101,6 +101,14 @@ class Targets:
             block = self._listing.block_at(address)
             yield block
             address = block.end
+
+    def _is_phantom(self, target: int, source: int) -> bool:
+        """Whether bytes only look like a branch: they lie in an operand, and lead into another."""
+        if source == NOWHERE or self._listing.instruction_at(target)[0] == target:
+            return False
+        start, instruction = self._listing.instruction_at(source)
+        is_real = is_branch(instruction) and start + instruction.len == source + 5
+        return not is_real and self._listing.block_at(source).decodes_cleanly
 
     def _short_branches_in(self, block: Block) -> list[tuple[int, int]]:
         if block not in self._short_branches:
