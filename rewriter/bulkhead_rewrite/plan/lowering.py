@@ -140,8 +140,8 @@ class Lowering:
             return ops
         freedom = self.freedom(unit)
         for depth in range(1, _DEEPEST_REWRITE + 1):
-            if ops := self._rewritten(step, unit, freedom, depth):
-                return ops
+            if rewritten := self._rewritten(step, unit, freedom, depth):
+                return rewritten
         limit = "" if freedom.may_push else " that needs no stack, which may be unusable here"
         raise Impossible(f"the instruction has no equivalent without the sequence{limit}")
 

@@ -24,7 +24,7 @@ def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
     lines = []
     if gates := sum(finding.gate == "standalone" for finding in findings):
         lines += [
-            f"{counted(gates, 'standalone gate')}: writes to PKRS, and to CR0 without WP, are refused.",
+            f"{counted(gates, 'standalone gate')}: PKRS, and CR0 without WP, cannot be written.",
             "Any other MSR, CR2, CR3, CR4 and the descriptor tables stay usable through a gate.",
         ]
     allowed = [finding for finding in findings if finding.status == "allowed"]
