@@ -15,3 +15,7 @@ class StepFailed(VerifyError):
 
 class LostGuest(VerifyError):
     """The guest panicked, reset or hung instead of reporting."""
+
+
+class BadInput(VerifyError):
+    """A file or an option that cannot be used. The message is one line, with the remedy."""
