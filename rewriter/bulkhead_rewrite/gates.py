@@ -10,6 +10,7 @@ from .tables.exceptions import Exceptions
 
 CONVENTION = 1
 FAULT_SKIP = 2
+MARK = b"\x0f\x1f\x80BKH" + bytes([CONVENTION])  # the first instruction of every gate
 STANDALONE = "standalone"
 
 

@@ -5,8 +5,10 @@ import json
 import struct
 from collections.abc import Iterable
 
+from .errors import InputError
 from .findings import Edit, Settings
 from .formats import elf
+from .formats.elf import Elf
 from .formats.elf_writer import ElfWriter
 from .gates import CONVENTION
 from .version import __version__
@@ -15,6 +17,8 @@ SECTION = ".note.bulkhead"
 OWNER = b"bulkhead\0"
 TYPE = 1
 VERSION = 1
+
+_HEADER = struct.Struct("<III")  # the sizes of the owner and the content, and the type
 
 
 def add_note(writer: ElfWriter, settings: Settings, edits: Iterable[Edit]) -> None:
@@ -36,8 +40,31 @@ def add_note(writer: ElfWriter, settings: Settings, edits: Iterable[Edit]) -> No
     section = writer.source.find(SECTION)
     if not section or section.type != elf.SHT_NOTE or section.is_allocated:
         section = writer.add_section(SECTION, elf.SHT_NOTE, 4)
-    header = struct.pack("<III", len(OWNER), len(text), TYPE)
+    header = _HEADER.pack(len(OWNER), len(text), TYPE)
     writer.content(section).extend(header + _padded(OWNER) + _padded(text))
+
+
+def recorded_edits(file: Elf) -> list[Edit]:
+    """The edits that earlier rewrites noted."""
+    section = file.find(SECTION)
+    content, edits = file.content(section) if section else b"", []
+    try:
+        while content:
+            owner_size, size, _ = _HEADER.unpack_from(content)
+            start = _HEADER.size + owner_size + -owner_size % 4
+            record = json.loads(content[start : start + size])
+            if record["version"] > VERSION:
+                raise InputError(f"{SECTION} is of a later version; upgrade bulkhead-rewrite")
+            edits += [
+                Edit(strategy, name, int(offset), int(length), "", 0)
+                for name, strategies in record["edits"].items()
+                for strategy, places in strategies.items()
+                for offset, length in places
+            ]
+            content = content[start + size + -size % 4 :]
+    except (struct.error, ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{SECTION} is damaged; rewrite the original again") from None
+    return edits
 
 
 def _padded(data: bytes) -> bytes:

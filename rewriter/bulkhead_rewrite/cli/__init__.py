@@ -14,10 +14,10 @@ from types import FrameType
 
 from ..errors import InputError
 from ..version import __version__
-from . import audit, rewrite, terminal
+from . import audit, explain, rewrite, terminal
 from .options import EXIT_STATUS, PROGRAM, Parser
 
-COMMANDS = {"audit": audit, "rewrite": rewrite}
+COMMANDS = {"audit": audit, "rewrite": rewrite, "explain": explain}
 DEFAULT_COMMAND = "rewrite"
 TRACEBACK_VARIABLE = "BULKHEAD_TRACEBACK"
 ERROR = 2

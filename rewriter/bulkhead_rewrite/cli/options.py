@@ -43,15 +43,18 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_shared_options(self) -> None:
+        self.add_scan_options()
+        self.add_argument(
+            "-j", "--jobs", metavar="N", type=_count, help="files at a time (default: all cores)"
+        )
+
+    def add_scan_options(self) -> None:
         self.add_list("--profile", "NAME", "the patterns to look for: default, or strict")
         self.add_argument(
             "--kernel", metavar="IMAGE", type=path, help="the image that modules will load into"
         )
         self.add_argument(
             "--no-builtin-allow", action="store_true", help="switch the built-in allow-list off"
-        )
-        self.add_argument(
-            "-j", "--jobs", metavar="N", type=_count, help="files at a time (default: all cores)"
         )
 
 

@@ -11,6 +11,7 @@ from ..draft import Draft
 from ..formats import elf
 from ..patterns import load_data
 from ..scan.listing import Block, Listing
+from ..tables.alternatives import REPLACEMENTS
 from ..tables.locks import Locks
 from ..tables.orc import UNDEFINED
 from ..tables.returns import Returns
@@ -26,7 +27,6 @@ _IMMOVABLE_NAMES = """
 """
 _IMMOVABLE = frozenset(getattr(Mnemonic, name) for name in _IMMOVABLE_NAMES.split())
 _UNTHUNKED = (FlowControl.RETURN, FlowControl.INDIRECT_BRANCH)
-_REPLACEMENTS = ".altinstr_replacement"
 
 
 class Obstacles:
@@ -49,7 +49,7 @@ class Obstacles:
         return not self._claimed.keys().isdisjoint(range(start, end))
 
     def is_replacement(self, address: int) -> bool:
-        return self.program.region_at(address).section.name == _REPLACEMENTS
+        return self.program.region_at(address).section.name == REPLACEMENTS
 
     def check_untouched(self, unit: Unit) -> None:
         if self.is_claimed(unit.start, unit.end):

@@ -14,6 +14,7 @@ from .targets import ends_flow
 from .units import Unit
 
 _MOST_NEIGHBOURS = 10  # on each side
+_MOST_PADDING = 16  # bytes; no edit needs more
 _CALLS = (FlowControl.CALL, FlowControl.INDIRECT_CALL)
 
 
@@ -79,11 +80,10 @@ def span_interior(editor: Editor, unit: Unit) -> Range | None:
 
 def dead_padding_after(editor: Editor, unit: Unit) -> int:
     """The end of the padding that follows a unit, if nothing can run it."""
-    end, block = unit.end, editor.listing.block_at(unit.start)
+    end = unit.end
+    limit = min(editor.listing.block_at(unit.start).end, end + _MOST_PADDING)
     while (
-        unit.ends_flow
-        and end < block.end
-        and editor.obstacles.is_dead(padding := editor.unit_at(end))
+        unit.ends_flow and end < limit and editor.obstacles.is_dead(padding := editor.unit_at(end))
     ):
         end = padding.end
     return end

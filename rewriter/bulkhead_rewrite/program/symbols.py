@@ -44,6 +44,10 @@ class Symbols:
         names = map(self._name, self._order.tolist())
         return dict(zip(names, self.addresses.tolist(), strict=True))
 
+    def addresses_of(self, name: str) -> list[int]:
+        rows = enumerate(self._order.tolist())
+        return sorted({self._sorted[i] for i, row in rows if self._name(row) == name})
+
     def at_or_before(self, address: int) -> int | None:
         index = bisect_right(self._sorted, address)
         return self._sorted[index - 1] if index else None

@@ -23,6 +23,7 @@ from .table import Entry, Form, Pointer, Table
 if TYPE_CHECKING:
     from ..draft import Draft
 
+REPLACEMENTS = ".altinstr_replacement"
 _DIRECT_CALL = 2  # ALT_FLAG_DIRECT_CALL
 
 
