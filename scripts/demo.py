@@ -32,11 +32,11 @@ def main() -> int:
     output.parent.mkdir(exist_ok=True)
 
     announce(f"Auditing {kernel.image.name}")
-    before = count(kernel.image)
+    before = count(kernel.image, status=1)
     announce(f"Rewriting it with {shlex.join(installed.REWRITE_FLAGS)}")
     installed.rewrite(kernel.image, output)
     announce(f"Auditing {output}")
-    after = count(output)
+    after = count(output, status=0)
     announce("Booting it in QEMU, with KASLR and 2 CPUs")
     smoke_test(output)
 
@@ -50,11 +50,11 @@ def announce(activity: str) -> None:
     print(f"==> {activity}", flush=True)
 
 
-def count(image: Path) -> Counter[str]:
+def count(image: Path, status: int) -> Counter[str]:
     labels = {key: label for label, key in ROWS.items()}
     return Counter(
         labels.get((f["kind"], f["status"], f["origin"]), f"{f['kind']}, {f['status']}")
-        for f in installed.findings(image)
+        for f in installed.findings(image, status=status)
     )
 
 

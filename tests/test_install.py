@@ -1,7 +1,6 @@
 """The product works when installed away from the checkout, as a user would install it."""
 
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -31,16 +30,10 @@ def test_installed_command_rewrites_a_vmlinux(requirement, tmp_path, monkeypatch
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "--no-compile", requirement(tmp_path / "dist"))
     shutil.copy(small_kernel.vmlinux(), "vmlinux")
-    command = ["venv/bin/bulkhead-rewrite", "vmlinux"]
 
-    # Without --no-gates, the kernel's intended instructions remain as open findings.
-    bare = subprocess.run(command, capture_output=True, text=True)
-    assert bare.returncode == 1
-    assert "--no-gates" in bare.stdout + bare.stderr
-
-    run(*command, *installed.REWRITE_FLAGS)
-    assert installed.open_unintended(tmp_path / "vmlinux") != []
-    assert installed.open_unintended(tmp_path / "vmlinux.bulkhead") == []
+    run("venv/bin/bulkhead-rewrite", "vmlinux")
+    assert installed.open_kinds(tmp_path / "vmlinux", status=1) == {"intended", "unintended"}
+    assert installed.open_kinds(tmp_path / "vmlinux.bulkhead", status=0) == set()
 
     # The guest's shell scripts are package data.
     run("venv/bin/python", "-c", "import bulkhead_verify.initramfs as i; i.Initramfs()")

@@ -20,8 +20,8 @@ def test_make_packs_a_rewritten_vmlinux(tmp_path):
         rewritten = pack(tree, tmp_path / "rewritten")
         assert (tree / "vmlinux").read_bytes() == vmlinux, "make linked the kernel again"
 
-    assert installed.open_unintended(original) != []
-    assert installed.open_unintended(rewritten) == []
+    assert installed.open_kinds(original, status=1) == {"intended", "unintended"}
+    assert installed.open_kinds(rewritten, status=0) == set()
 
     addresses = set()
     for cpu in ("Skylake-Server", "EPYC", "qemu64"):

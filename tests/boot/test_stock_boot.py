@@ -27,7 +27,6 @@ CPUS = {
 EVERY_RUN = [
     ("6.1", "amd", "on"),
     ("6.12", "call-depth", "on"),
-    ("cloud", "intel", "off"),
 ]
 ACCEPT_ONLY = [
     pytest.param(*case, marks=pytest.mark.accept)
@@ -46,6 +45,11 @@ def test_workload_and_sampled_modules(rewritten, name, cpu, pti):
 
     assert confirmation in str(outcome.log)
     assert ("page tables isolation: enabled" in str(outcome.log)) == (pti == "on")
+
+
+def test_workload_without_gates(rewritten):
+    kernel, rewritten = distro.fetch("cloud"), rewritten.without_gates()
+    compare(kernel, rewritten.image(kernel), rewritten.sample(kernel), Machine())
 
 
 @pytest.mark.accept

@@ -40,15 +40,15 @@ def elflint(path, scratch) -> Counter:
     return Counter(re.sub(r" *(0x[0-9a-f]+|\d+)", "", done.stdout + done.stderr).splitlines())
 
 
-def assert_only_intended_remain(image, original):
-    (file,) = audit(image, status=1)["files"]
-    assert byte_search.stored(file) == byte_search.search(image)
+def assert_only_intended_remain(file):
+    assert byte_search.stored(file) == byte_search.search(Path(file["path"])), file["path"]
     left = [finding for finding in file["findings"] if finding["kind"] == "unintended"]
     assert {(f["lifetime"], f["status"]) for f in left} <= {("boot-patched", "allowed")}
     assert all(finding["instruction"].startswith("call") for finding in left)
-    (before,) = audit(original, status=1)["files"]
-    assert byte_search.stored(before, kind="unintended", status="open")
-    assert intended(file) == intended(before)
+
+
+def statuses(file) -> set[str]:
+    return {finding["status"] for finding in file["findings"]}
 
 
 def intended(file) -> Counter:
@@ -68,12 +68,27 @@ def test_findings_in_modules_equal_a_byte_search(trees):
         assert byte_search.stored(file) == byte_search.search(Path(file["path"])), file["path"]
 
 
-def test_a_rewritten_image_has_no_unintended_sequence(kernel, rewritten, tmp_path):
+def test_a_rewritten_image_passes_the_audit(kernel, rewritten, tmp_path):
     image = rewritten.image(kernel)
-    assert_only_intended_remain(image, kernel.image)
+    (file,) = audit(image, status=0)["files"]
+    assert_only_intended_remain(file)
+    assert statuses(file) == {"gate", "allowed"}
     assert elflint(image, tmp_path) <= elflint(kernel.image, tmp_path)
     old, new = (byte_search.bzimage_payload(path.read_bytes()) for path in (kernel.image, image))
     assert (new[:2], len(new)) == (old[:2], len(old))
+
+
+@pytest.mark.parametrize(
+    "name", ["cloud", *(pytest.param(name, marks=pytest.mark.accept) for name in ("6.1", "6.12"))]
+)
+@pytest.mark.kernel
+def test_without_gates_an_image_keeps_just_its_intended_instructions(name, rewritten):
+    kernel = distro.fetch(name)
+    (before,) = audit(kernel.image, status=1)["files"]
+    (after,) = audit(rewritten.without_gates().image(kernel), status=1)["files"]
+    assert byte_search.stored(before, kind="unintended", status="open")
+    assert_only_intended_remain(after)
+    assert intended(after) == intended(before)
 
 
 def test_a_second_rewrite_of_an_image_changes_nothing(kernel, rewritten, tmp_path):
@@ -81,8 +96,26 @@ def test_a_second_rewrite_of_an_image_changes_nothing(kernel, rewritten, tmp_pat
     assert installed.rewrite(image, tmp_path / "again").read_bytes() == image.read_bytes()
 
 
-def test_rewritten_modules_have_no_unintended_sequence(trees, tmp_path):
+def test_rewritten_modules_pass_the_audit(kernel, trees, rewritten, tmp_path):
     originals, results = trees
+    before = audit(originals, "--kernel", kernel.image, status=1)["files"]
+    after = audit(results, "--kernel", rewritten.image(kernel), status=0)["files"]
+    changed = 0
+    for old, new in zip(before, after, strict=True):
+        assert Path(old["path"]).relative_to(originals) == Path(new["path"]).relative_to(results)
+        if "open" not in statuses(old):
+            assert new["sha256"] == old["sha256"], new["path"]
+            continue
+        changed += 1
+        assert_only_intended_remain(new)
+        assert elflint(new["path"], tmp_path) <= elflint(old["path"], tmp_path), new["path"]
+    assert changed > 10
+    assert any("gate" in statuses(file) for file in after)
+
+
+def test_without_gates_modules_keep_just_their_intended_instructions(kernel, rewritten):
+    results = rewritten.without_gates().sample(kernel)
+    originals = results.with_name("originals")
     before, after = audit(originals)["files"], audit(results)["files"]
     changed = 0
     for old, new in zip(before, after, strict=True):
@@ -94,19 +127,20 @@ def test_rewritten_modules_have_no_unintended_sequence(trees, tmp_path):
         found = byte_search.search(Path(new["path"]))
         assert found == byte_search.stored(new, kind="intended"), new["path"]
         assert intended(new) == intended(old), new["path"]
-        assert elflint(new["path"], tmp_path) <= elflint(old["path"], tmp_path), new["path"]
     assert changed > 10
 
 
-def test_a_second_rewrite_of_modules_changes_nothing(trees, tmp_path):
+def test_a_second_rewrite_of_modules_changes_nothing(kernel, trees, tmp_path):
     _, results = trees
-    assert snapshot(installed.rewrite(results, tmp_path / "again")) == snapshot(results)
+    again = installed.rewrite(results, tmp_path / "again", "--kernel", kernel.image)
+    assert snapshot(again) == snapshot(results)
 
 
-def test_modules_come_out_the_same_from_elsewhere_on_one_core(trees, tmp_path):
+def test_modules_come_out_the_same_from_elsewhere_on_one_core(kernel, trees, tmp_path):
     originals, results = trees
     moved = shutil.copytree(originals, tmp_path / "moved", symlinks=True)
-    bulkhead(".", "--in-place", "-j", 1, *installed.REWRITE_FLAGS, cwd=moved, status=0)
+    options = ("-j", 1, "--kernel", kernel.image, *installed.REWRITE_FLAGS)
+    bulkhead(".", "--in-place", *options, cwd=moved, status=0)
     assert snapshot(moved) == snapshot(results)
 
 

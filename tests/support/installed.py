@@ -8,12 +8,12 @@ from support.process import run
 
 COMMAND = Path(sys.executable).with_name("bulkhead-rewrite")
 
-# Intended instructions stay, and no key signs what changes.
-REWRITE_FLAGS = ("--no-gates", "--unsigned")
+# No key signs what changes.
+REWRITE_FLAGS = ("--unsigned",)
 
 
-def rewrite(source: Path, output: Path) -> Path:
-    run(COMMAND, "rewrite", source, "-o", output, *REWRITE_FLAGS)
+def rewrite(source: Path, output: Path, *options) -> Path:
+    run(COMMAND, "rewrite", source, "-o", output, *REWRITE_FLAGS, *options)
     return output
 
 
@@ -21,11 +21,10 @@ def rewrite_in_place(path: Path) -> None:
     run(COMMAND, "rewrite", path, "--in-place", *REWRITE_FLAGS)
 
 
-def findings(image: Path) -> list[dict]:
-    # Every kernel has intended instructions, so its audit exits 1.
-    (file,) = json.loads(run(COMMAND, "audit", image, "--format", "json", status=1))["files"]
+def findings(image: Path, *, status: int) -> list[dict]:
+    (file,) = json.loads(run(COMMAND, "audit", image, "--format", "json", status=status))["files"]
     return file["findings"]
 
 
-def open_unintended(image: Path) -> list[dict]:
-    return [f for f in findings(image) if (f["kind"], f["status"]) == ("unintended", "open")]
+def open_kinds(image: Path, *, status: int) -> set[str]:
+    return {f["kind"] for f in findings(image, status=status) if f["status"] == "open"}

@@ -19,16 +19,26 @@ ALWAYS_SAMPLED = ("kvm", "kvm_intel", "kvm_amd")
 @dataclass(frozen=True)
 class Rewritten:
     directory: Path
+    gates: bool = True
+
+    def without_gates(self) -> "Rewritten":
+        return Rewritten(self.directory / "no-gates", gates=False)
+
+    def options(self, kernel: Kernel | None = None) -> list:
+        """Those for an image, or for the modules of `kernel`."""
+        if not self.gates:
+            return ["--no-gates"]
+        return ["--kernel", kernel.image] if kernel else []
 
     def image(self, kernel: Kernel) -> Path:
         def rewrite(directory):
-            installed.rewrite(kernel.image, directory / "vmlinuz")
+            installed.rewrite(kernel.image, directory / "vmlinuz", *self.options())
 
         return filled(self.directory / kernel.name / "image", rewrite) / "vmlinuz"
 
     def whole_tree(self, kernel: Kernel) -> Path:
         def rewrite(directory):
-            installed.rewrite(kernel.modules, directory / "modules")
+            installed.rewrite(kernel.modules, directory / "modules", *self.options(kernel))
 
         return filled(self.directory / kernel.name / "whole", rewrite) / "modules"
 
@@ -42,7 +52,7 @@ class Rewritten:
             originals.mkdir()
             for module in tree.with_dependencies(names):
                 shutil.copy(tree.paths[module.name], originals)
-            installed.rewrite(originals, directory / "modules")
+            installed.rewrite(originals, directory / "modules", *self.options(kernel))
 
         return filled(self.directory / kernel.name / "sample", rewrite) / "modules"
 
