@@ -48,6 +48,8 @@ def _other_direction(step: Step) -> Iterator[Instruction]:
 
 
 def _swapped_base_and_index(step: Step) -> Iterator[Instruction]:
+    if step.has_irregular_address:
+        return
     changed = step.instruction.copy()
     base, index = changed.memory_base, changed.memory_index
     both_general = RegisterExt.is_gpr(base) and RegisterExt.is_gpr(index)

@@ -57,6 +57,10 @@ class Freedom:
 
 def splits(step: Step, freedom: Freedom) -> Iterator[Steps]:
     """Cheapest first. Where a fault can resume, whatever follows the access only restores."""
+    if step.code_name.startswith("BNDMK_"):
+        return  # its base is a bound, so none of the displacement can move there
+    if _reaches_below_stack(step):
+        freedom = replace(freedom, has_red_zone=True)
     yield from _split_move(step)
     yield from _split_lea(step)
     if not freedom.may_fault:
@@ -220,8 +224,8 @@ def _stand_in_for_stack_pointer(step: Step, freedom: Freedom) -> Iterator[Steps]
             if _bits(register) == 8:
                 return
             changed.set_op_register(operand, _register(scratch, _bits(register)))
-    if changed.memory_base == Register.RSP:
-        changed.memory_base = _register(scratch)
+    if _is_on_stack(step):
+        changed.memory_base = _register(scratch, _address_bits(changed))
     store = MemoryOperand(Register.RSP, displ=8, displ_size=1)
     yield [
         Step(_lea(_STACK_POINTER, _STACK_POINTER, -slot)),
@@ -292,8 +296,17 @@ def _displaced(step: Step, amount: int) -> Step:
 
 
 def _deeper(step: Step, pushed: int) -> Step:
-    on_stack = RegisterExt.full_register(step.instruction.memory_base) == Register.RSP
-    return replace(_displaced(step, pushed) if on_stack else step, depth=step.depth + pushed)
+    moved = _displaced(step, pushed) if _is_on_stack(step) else step
+    return replace(moved, depth=step.depth + pushed)
+
+
+def _is_on_stack(step: Step) -> bool:
+    return bool(RegisterExt.full_register(step.instruction.memory_base) == Register.RSP)
+
+
+def _reaches_below_stack(step: Step) -> bool:
+    """Whether the operand lies where a push would save a register."""
+    return _is_on_stack(step) and -RED_ZONE <= signed(step.instruction.memory_displacement, 4) < 0
 
 
 def _parts(fixup: Fixup | None) -> tuple[int, ...]:

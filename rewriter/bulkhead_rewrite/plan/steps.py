@@ -9,6 +9,7 @@ from iced_x86 import Code, Encoder, Instruction, OpKind
 from ..cells import signed
 from ..program.fixups import Fixup
 from ..tables.orc import after_pushing
+from ..x86 import LOCK
 from .ops import Field, Impossible, Op
 
 # A code or a register. They are plain numbers, although iced's stubs call them enumerations.
@@ -28,6 +29,11 @@ class Step:
         return OpKind.MEMORY in map(self.instruction.op_kind, range(self.instruction.op_count))
 
     @property
+    def has_irregular_address(self) -> bool:
+        """AMX and MPX give the base and the index meanings of their own, and do not add them."""
+        return any(mark in self.code_name for mark in ("_SIBMEM", "_MIB", "BNDMK_"))
+
+    @property
     def code_name(self) -> str:
         """iced's name for the encoding, such as ADD_RM32_IMM8."""
         return _code_names()[self.instruction.code]
@@ -39,6 +45,9 @@ class Step:
         except ValueError as error:
             raise Impossible(str(error)) from None
         code, offsets, fields = encoder.take_buffer(), encoder.get_constant_offsets(), []
+        if self.instruction.has_lock_prefix:
+            # On one CPU it becomes a ds prefix, which must not come after a gs prefix.
+            code = bytes([LOCK]) + code.replace(bytes([LOCK]), b"", 1)
         for fixup, offset, size in (
             (self.displacement, offsets.displacement_offset, offsets.displacement_size),
             (self.immediate, offsets.immediate_offset, offsets.immediate_size),
