@@ -93,6 +93,11 @@ class Program:
     def read(self, address: int, size: int) -> bytes:
         """Bytes as stored. Past the end of an object's section is room, which reads as int3."""
         region = self.region_at(address)
+        if self.is_image and address + size > region.end:
+            # The next section need not lie as far on in the file as it does in memory.
+            split = self.region_at(address + size - 1).start - address
+            if 0 < split < size:
+                return self.read(address, split) + self.read(address + split, size - split)
         start = region.section.offset + address - region.start
         stored = size if self.is_image else min(size, region.end - address)
         found = self.elf.data[start : start + stored] if stored > 0 and start >= 0 else b""
