@@ -8,8 +8,9 @@ from ..cells import OPAQUE, Cell, fits, little_endian
 from ..draft import Draft
 from ..program.fixups import Fixup
 from ..tables.exceptions import Exceptions
+from ..tables.jump_labels import JumpLabels
 from ..tables.table import Entry
-from ..x86 import INT3, JMP
+from ..x86 import INT3, JMP, JMP_SHORT_SIZE
 
 AFTER = 0
 
@@ -98,6 +99,9 @@ def place(draft: Draft, ops: Sequence[Op], address: int) -> list[tuple[int, int]
         states += [(start + offset, state) for offset, state in op.states]
         for offset, entry in op.entries:
             changes = {"site": start + offset}
+            is_short_key = isinstance(entry.table, JumpLabels) and len(op.code) == JMP_SHORT_SIZE
+            if is_short_key and not fits(entry.target - start - JMP_SHORT_SIZE, 1):
+                raise Impossible("a static key would be out of reach")
             if op.resumes is not None and isinstance(entry.table, Exceptions):
                 after = start + len(op.code)
                 changes["target"] = after if op.resumes == AFTER else labels[op.resumes]
