@@ -94,6 +94,9 @@ class Obstacles:
         # Whoever left a return bare among thunks had a reason, which may involve its address.
         bare = instruction.flow_control in _UNTHUNKED and self._has_thunks
         far = instruction.is_jmp_far_indirect or instruction.is_call_far_indirect
+        end = signed(instruction.next_ip)
+        if instruction.is_call_near and self.draft.rel32_target(end - 4) == end:
+            raise Impossible("the call only serves to read its own address")
         if bare or far or instruction.mnemonic in _IMMOVABLE or _loads_segment(instruction):
             raise Impossible("the instruction depends on where it runs")
 
@@ -102,6 +105,8 @@ class Obstacles:
         block = self.listing.block_at(unit.start)
         if not block.decodes_cleanly or not self._is_reached(block, unit.start):
             raise Impossible()
+        if self.is_claimed(unit.start, unit.end):
+            raise Impossible()  # its entries have moved, so whether it falls through is unknown
         self.check_not_fragile(unit.start)
 
     def is_dead(self, unit: Unit) -> bool:
@@ -118,11 +123,17 @@ class Obstacles:
     def _has_thunks(self) -> bool:
         return bool(self.draft.tables.of(Returns))
 
+    def _stops_at(self, block: Block, index: int) -> bool:
+        start = block.starts[index]
+        return _stops(block.instructions[index]) and not any(
+            entry.table.may_fall_through for entry in self.draft.entries_over(start, start + 1)
+        )
+
     def _is_reached(self, block: Block, address: int) -> bool:
         if self.draft.unwind.state_at(address) != UNDEFINED or self.is_replacement(address):
             return True  # objtool followed the code there
         index = block.index_of(address)
-        while index and not _stops(block.instructions[index - 1]):
+        while index and not self._stops_at(block, index - 1):
             index -= 1
         first, types = block.starts[index], self.program.symbols.types_at(block.start)
         if elf.STT_OBJECT in types:
