@@ -148,10 +148,11 @@ class Scanner:
         return np.take(fields, self.patterns.suspect_rows(before, cells))
 
     def _after(self, addresses: Addresses) -> CellMatrix:
-        """The stored bytes from each address on, until a site makes them uncertain."""
+        """The stored bytes from each address on, until a site or a slide makes them uncertain."""
         cells = self.program.gather(addresses, 0, self.patterns.reach)
         positions = addresses[:, None] + np.arange(self.patterns.reach)
-        for table in self.draft.tables.all:
-            sites = np.append(np.sort(table.sites[table.live]), 0)
+        next_sliding_bytes = self.program.fixup_addresses + 2
+        for starts in (next_sliding_bytes, *(t.sites[t.live] for t in self.draft.tables.all)):
+            sites = np.append(np.sort(starts), 0)
             cells[positions >= sites[np.searchsorted(sites[:-1], addresses)][:, None]] = ANY
         return cells
