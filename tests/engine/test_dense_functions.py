@@ -47,7 +47,9 @@ def program(statements) -> str:
         later, earlier = min(index + hop, len(statements)), max(index - hop, 0)
         lines.append(f".L{index}: " + text.format(later=f".L{later}", earlier=f".L{earlier}"))
     lines.append(f".L{len(statements)}: adc $0x300f, %eax; ret; orc_undefined; finish f")
-    lines.append(".fill 10, 1, 0xcc; begin leaf; orc 8; not %rax; ret; orc_undefined; finish leaf")
+    # In an image with no relocated field, any four bytes might be a pointer into an instruction.
+    lines.append(".fill 10, 1, 0xcc; begin leaf; orc 8; xor $leaf, %rax; ret; orc_undefined")
+    lines.append("finish leaf")
     return "\n".join(lines)
 
 

@@ -124,9 +124,10 @@ class Obstacles:
         return bool(self.draft.tables.of(Returns))
 
     def _stops_at(self, block: Block, index: int) -> bool:
-        start = block.starts[index]
+        # The listing is of the original code, so ask where the sites were, not where they are.
+        tables = (table for table in self.draft.tables.all if table.may_fall_through)
         return _stops(block.instructions[index]) and not any(
-            entry.table.may_fall_through for entry in self.draft.entries_over(start, start + 1)
+            block.starts[index] in table.sites for table in tables
         )
 
     def _is_reached(self, block: Block, address: int) -> bool:
