@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ from support import byte_search
 from support.command import audit, bulkhead, error_line, findings
 from support.installed import COMMAND
 from support.process import run
-from support.specimens import CLEAN, HIDDEN_WRMSR, INTENDED_WRMSR, KeyPair, module, put
+from support.specimens import CLEAN, HIDDEN_WRMSR, INTENDED_WRMSR, UNGATEABLE, KeyPair, module, put
 
 
 @pytest.fixture(autouse=True)
@@ -141,7 +142,7 @@ def test_a_big_tree_is_summarised_by_file(tmp_path):
 
 
 def test_names_cannot_steer_the_terminal(tmp_path):
-    put(tmp_path / "tree/a\x1b[2J\n\u202e.ko", module(INTENDED_WRMSR, name="f\x1b[31m\a"))
+    put(tmp_path / "tree/a\x1b[2J\n\u202e.ko", module(UNGATEABLE, name="f\x1b[31m\a"))
     put(tmp_path / "bad\x1b[2J\n.ko", b"")
     for words in (["audit", "tree"], ["rewrite", "tree"], ["audit", "bad\x1b[2J\n.ko"]):
         done = bulkhead(*words)
@@ -206,10 +207,11 @@ def test_the_report_records_the_rewrite(mixed, tmp_path):
 
 
 def test_the_report_records_refusals(mixed, tmp_path):
+    put(Path(mixed), module(f"{HIDDEN_WRMSR}; {UNGATEABLE}"))
     done = bulkhead("rewrite", mixed, "--report", "r.json", status=1)
     report = json.loads((tmp_path / "r.json").read_text())
     (refusal,) = report["files"][0]["refusals"]
-    assert not report["written"] and refusal["finding"]["pattern"] == "lidt"
+    assert not report["written"] and refusal["finding"]["pattern"] == "mov-cr"
     assert refusal["cause"] in done.stderr and "--no-gates" in done.stdout
     assert sorted(os.listdir()) == ["mixed.ko", "r.json"]
 

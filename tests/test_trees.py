@@ -11,7 +11,7 @@ import pytest
 
 from support import byte_search
 from support.command import audit, bulkhead, error_line, snapshot
-from support.specimens import CLEAN, HIDDEN_WRMSR, INTENDED_WRMSR, module, put, user_program
+from support.specimens import CLEAN, HIDDEN_WRMSR, UNGATEABLE, module, put, user_program
 
 UNDECODABLE = os.fsdecode(b"caf\xe9.ko")
 CHANGED = {"fs/a.ko", "fs/twin.ko", "net/né e.ko.xz", UNDECODABLE}
@@ -130,11 +130,11 @@ def test_a_late_failure_leaves_nothing_behind(tree, tmp_path, options):
 
 @pytest.mark.parametrize("options", [[], ["--in-place"]])
 def test_one_refusal_stops_the_whole_tree(tree, tmp_path, options):
-    put(tree / "stuck.ko", module(INTENDED_WRMSR, name="set_msr"))
+    put(tree / "stuck.ko", module(UNGATEABLE, name="set_priority"))
     before = snapshot(tmp_path)
     done = bulkhead("rewrite", tree, *options, status=1)
     (line,) = done.stderr.splitlines()
-    assert "stuck.ko" in line and "set_msr" in line and "wrmsr" in line
+    assert "stuck.ko" in line and "set_priority" in line and "mov-cr" in line
     assert "Nothing written" in done.stdout
     assert snapshot(tmp_path) == before
 

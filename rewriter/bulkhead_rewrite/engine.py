@@ -35,7 +35,7 @@ def audit_elf(data: bytes, settings: Settings) -> Scan:
 def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
     before = audit(data, settings)
     program = before.scanner.program
-    if not any(_must_go(finding, settings) for finding in before.scan.findings):
+    if not _left_to_do(before, settings):
         return Rewrite(data, before.scan, before.scan)
     if before.scan.incomplete:
         raise InputError(f"cannot be rewritten safely: {blocking_gaps(program)[0]}")
@@ -43,13 +43,16 @@ def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
     outcome = _edit(before, settings, {})
     if program.host:
         outcome = _settle_layout(program, settings, outcome)
-    after = audit_elf(outcome.output, settings)
-    refusals = tuple(
-        Refusal(finding, _cause(finding, outcome.causes))
-        for finding in after.findings
-        if _must_go(finding, settings)
-    )
-    return Rewrite(outcome.output, before.scan, after, outcome.edits, refusals)
+    after = audit(outcome.output, settings)
+    refusals = tuple(Refusal(f, _cause(f, outcome.causes)) for f in _left_to_do(after, settings))
+    return Rewrite(outcome.output, before.scan, after.scan, outcome.edits, refusals)
+
+
+def _left_to_do(scanned: Audit, settings: Settings) -> list[Finding]:
+    """A report has one finding for each place, which may hide another form's; these do not."""
+    every = (*scanned.scan.findings, *(finding for _, finding in scanned.hits))
+    going = {(f.section, f.offset): f for f in reversed(every) if _must_go(f, settings)}
+    return [going[place] for place in sorted(going)]
 
 
 def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _Outcome:

@@ -59,7 +59,7 @@ def test_two_relocation_sections_for_one_code_section():
     )
     output = judge.rewrite_and_run(data).output
     old, new = ElfFile(data), ElfFile(output)
-    assert [s.name for s in new.sections] == [s.name for s in old.sections]
+    assert [s.name for s in new.sections] == [*(s.name for s in old.sections), ".note.bulkhead"]
     assert new.symbols[: len(old.symbols)] == old.symbols
     listings = {r.listing: r.symbol.name for r in new.relocations}
     assert listings == {".rela.text": "ordinary", ".rela.spare": "patched"}

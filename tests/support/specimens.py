@@ -12,6 +12,7 @@ from support.process import run
 CLEAN = "xor %eax, %eax"
 HIDDEN_WRMSR = "mov $0x7a300f11, %eax"
 INTENDED_WRMSR = "wrmsr"
+UNGATEABLE = "mov %rdi, %cr8"  # its last three bytes write CR0, and it has no gate
 
 SIGNATURE_MARKER = b"~Module signature appended~\n"
 

@@ -3,7 +3,7 @@
 Section and symbol indices never change, and neither does anything that a segment loads.
 """
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ class ElfWriter:
         header[6], header[12] = len(output), len(placed)  # e_shoff, e_shnum
         elf.FILE_HEADER.pack_into(output, 0, *header)
         for section in placed:
-            output += elf.SECTION_HEADER.pack(*astuple(section)[2:])
+            output += elf.SECTION_HEADER.pack(*list(vars(section).values())[2:])
         return bytes(output)
 
     def _add_string(self, table: Section, text: str) -> int:

@@ -1,6 +1,6 @@
 """Detours: a run moves to a trampoline, and a jump to it takes its place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -10,9 +10,10 @@ from ..scan.matcher import Hit
 from ..x86 import JMP_SHORT, JMP_SHORT_SIZE, JMP_SIZE, traps
 from .editor import Attempt, Change, Editor, Range
 from .ops import Impossible, Op, jump, place, trap, vacate
+from .room import NEAR_SKIPS
 from .runs import Run, holes_near, runs_around, span_interior
 
-_EVICTION_REACH = 110
+_HOP_REACH = 110
 _EVICTIONS_TRIED = 12
 
 
@@ -29,6 +30,16 @@ def hops(editor: Editor, hit: Hit) -> Iterator[Attempt]:
     for run in runs:
         for victim in islice(_victims(editor, run), _EVICTIONS_TRIED):
             yield partial(_evict_and_hop, editor, run, victim)
+
+
+def reserve_stones(editor: Editor, hits: Sequence[Hit]) -> None:
+    """Keep the first room after an object's section for the short jumps that can reach it."""
+    for region in () if editor.program.is_image else editor.program.code:
+        near = {hit.start for hit in hits if region.end - _HOP_REACH <= hit.start < region.end}
+        if near and not editor.obstacles.is_replacement(region.start):
+            start = next(editor.room.candidates(region.start, JMP_SIZE, NEAR_SKIPS))
+            editor.spare[start] = start + JMP_SIZE * min(len(near), _HOP_REACH // JMP_SIZE)
+            editor.room.take(region.start, start, editor.spare[start])
 
 
 def trampoline(editor: Editor, run: Run) -> list[Op]:
@@ -90,9 +101,7 @@ def detour(editor: Editor, run: Run, hole: Range | None = None) -> None:
 def _victims(editor: Editor, run: Run) -> Iterator[Run]:
     """Runs near a short one that are long enough to leave room for a second jump."""
     block = editor.listing.block_at(run.start)
-    first, last = (
-        block.index_of(run.start + reach) for reach in (-_EVICTION_REACH, _EVICTION_REACH)
-    )
+    first, last = (block.index_of(run.start + reach) for reach in (-_HOP_REACH, _HOP_REACH))
     for start in sorted(block.starts[max(first, 0) : last + 1], key=lambda s: abs(s - run.start)):
         with suppress(Impossible):
             runs = runs_around(editor, editor.unit_at(start), 2 * JMP_SIZE)
@@ -100,7 +109,7 @@ def _victims(editor: Editor, run: Run) -> Iterator[Run]:
                 other
                 for other in runs
                 if (other.end <= run.start or other.start >= run.end)
-                and abs(other.start - run.start) <= _EVICTION_REACH
+                and abs(other.start - run.start) <= _HOP_REACH
             )
             yield from sorted(apart, key=lambda other: other.cost)[:1]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..scan.matcher import Hit
-from .detours import detours, hops
+from .detours import detours, hops, reserve_stones
 from .editor import Attempt, Change, Editor
 from .gate_bodies import add_gates
 from .in_place import reencodings, shifts
@@ -30,6 +30,7 @@ class Plan:
 
 def plan(editor: Editor, hits: Sequence[Hit], intended: Iterable[int] = ()) -> Plan:
     """Remove `hits`. Those stored at the `intended` addresses go through gates."""
+    reserve_stones(editor, hits)
     add_gates(editor, intended)
     causes: dict[int, str] = {}
     done: list[tuple[Hit, int]] = []  # each fixed hit, with the checkpoint before its edit

@@ -30,10 +30,14 @@ class Run:
         return self.units[0].start
 
     @property
-    def cost(self) -> tuple[int, int]:
-        """A moved call hides its caller's name from backtraces, so it weighs most."""
+    def cost(self) -> tuple[int, int, int]:
+        """A moved call hides its caller's name from backtraces, so it weighs most.
+
+        Hits are taken in order, so on a tie the earlier run leaves more for the next one.
+        """
         calls = sum(unit.instruction.flow_control in _CALLS for unit in self.units)
-        return 2 * calls + sum(bool(unit.entries) for unit in self.units), self.end - self.start
+        sites = sum(bool(unit.entries) for unit in self.units)
+        return 2 * calls + sites, self.end - self.start, self.end
 
 
 def runs_around(editor: Editor, unit: Unit, size: int, bounds: Range | None = None) -> list[Run]:

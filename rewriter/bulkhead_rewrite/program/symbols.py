@@ -22,6 +22,7 @@ class Symbols:
         self._sorted = self.addresses.data
         self._types = types[self._order]
         self._name = name
+        self._by_suffix: dict[str, dict[str, int]] = {}
 
     @classmethod
     def from_symtab(cls, file: Elf, addresses: Addresses) -> "Symbols":
@@ -43,6 +44,11 @@ class Symbols:
     def by_name(self) -> dict[str, int]:
         names = map(self._name, self._order.tolist())
         return dict(zip(names, self.addresses.tolist(), strict=True))
+
+    def ending_with(self, suffix: str) -> dict[str, int]:
+        if suffix not in self._by_suffix:  # every module asks this of its kernel
+            self._by_suffix[suffix] = {n: a for n, a in self.by_name.items() if n.endswith(suffix)}
+        return self._by_suffix[suffix]
 
     def addresses_of(self, name: str) -> list[int]:
         rows = enumerate(self._order.tolist())

@@ -15,7 +15,6 @@ from .branch_forms import BranchTable
 if TYPE_CHECKING:
     from ..draft import Draft
 
-DEFAULT_THUNK = "__x86_return_thunk"
 # The default thunk, export records, padding symbols, the variable that selects one, its setter.
 _NOT_OTHER_THUNKS = ("__", "x86_", "set_")
 
@@ -27,11 +26,9 @@ class Returns(BranchTable):
 
     @cached_property
     def thunks(self) -> dict[str, int]:
-        return {
-            name: address
-            for name, address in self.program.kernel_symbols.items()
-            if name.endswith("_return_thunk") and not name.startswith(_NOT_OTHER_THUNKS)
-        }
+        kernel = self.program.kernel
+        named = kernel.symbols.ending_with("_return_thunk") if kernel else {}
+        return {n: address for n, address in named.items() if not n.startswith(_NOT_OTHER_THUNKS)}
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
         for name, address in self.thunks.items():
