@@ -94,7 +94,7 @@ def test_only_new_warnings_count():
 
 def test_unbootable_image_quotes_qemu(tmp_path):
     with (
-        pytest.raises(LostGuest, match=r"(?s)stopped during boot.*qemu.*absent"),
+        pytest.raises(SetupError, match=r"QEMU did not start.*qemu.*absent"),
         boot(tmp_path / "absent", Initramfs(), Machine()),
     ):
         pass

@@ -9,15 +9,16 @@ import subprocess
 import tempfile
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from bulkhead_verify import host
-from bulkhead_verify.errors import LostGuest, StepFailed
+from bulkhead_verify.errors import LostGuest, SetupError, StepFailed
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.kernel_log import KernelLog
 from bulkhead_verify.machine import Machine
+from bulkhead_verify.monitor import Monitor
 
 TIMEOUT_SECONDS = 300.0
 _TAIL_LINES = 50
@@ -32,7 +33,8 @@ class Result:
 class Guest:
     """A running kernel. It idles between steps, which is the time to inspect it from outside."""
 
-    def __init__(self, channel: socket.socket, console: Path) -> None:
+    def __init__(self, channel: socket.socket, console: Path, monitor: Monitor) -> None:
+        self.monitor = monitor
         self._channel = channel
         self._console = console
 
@@ -91,9 +93,11 @@ def boot(
     qemu_options: Sequence[str] = (),
     timeout: float = TIMEOUT_SECONDS,
 ) -> Iterator[Guest]:
-    """Boot a bzImage as far as its init, and end QEMU on leaving the block."""
+    """Boot a kernel as far as its init, and end QEMU on leaving the block."""
     ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.TemporaryDirectory(prefix="bulkhead-guest-") as scratch:
+    our_monitor, their_monitor = socket.socketpair()
+    directory = tempfile.TemporaryDirectory(prefix="bulkhead-guest-")
+    with ours, theirs, our_monitor, their_monitor, directory as scratch:
         archive, console = Path(scratch, "initramfs"), Path(scratch, "console")
         initramfs.write(archive)
         command = [
@@ -102,6 +106,8 @@ def boot(
             *("-kernel", str(image), "-initrd", str(archive)),
             *("-chardev", f"socket,id=steps,fd={theirs.fileno()}"),
             *("-serial", "stdio", "-serial", "chardev:steps"),
+            *("-chardev", f"socket,id=monitor,fd={their_monitor.fileno()}"),
+            *("-mon", "chardev=monitor,mode=control"),
             *qemu_options,
         ]
         # QEMU's own complaints join the console, so one tail explains any failure.
@@ -111,16 +117,30 @@ def boot(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), their_monitor.fileno()],
             )
         try:
-            theirs.close()  # Or we would not see the channel close when QEMU exits.
-            guest = Guest(ours, console)
-            guest.wait_for_init(timeout)
+            # Or we would not see the channels close when QEMU exits.
+            theirs.close()
+            their_monitor.close()
+            guest = Guest(ours, console, Monitor(our_monitor, Path(scratch)))
+            try:
+                guest.wait_for_init(timeout)
+            except LostGuest:
+                _check_started(qemu, console)
+                raise
             yield guest
         finally:
             qemu.kill()
             qemu.wait()
+
+
+def _check_started(qemu: subprocess.Popen[bytes], console: Path) -> None:
+    """Tell QEMU's refusal of its options from a guest's crash, after which it exits with 0."""
+    with suppress(subprocess.TimeoutExpired):
+        if qemu.wait(timeout=2) > 0:
+            complaint = console.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise SetupError(f"QEMU did not start; check the CPU model and the memory: {complaint}")
 
 
 def _title(script: str) -> str:

@@ -1,12 +1,12 @@
 """The guest's root file system: busybox, our init, the smoke workload and whatever is added."""
 
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from importlib import resources
 from pathlib import Path, PurePosixPath
 
 from bulkhead_verify import host
-from bulkhead_verify.modules import ModuleTree
+from bulkhead_verify.modules import Module, ModuleTree
 
 _SHELL = resources.files("bulkhead_verify") / "shell"
 
@@ -36,11 +36,14 @@ class Initramfs:
 
         They are stored unpacked: decompressing under emulation takes longer than loading.
         """
-        for module in tree.with_dependencies(names):
-            needs = [name for name in module.depends if name not in tree.built_in]
+        self.add_unpacked(tree.with_dependencies(names), tree.built_in)
+
+    def add_unpacked(self, modules: Iterable[Module], built_in: Collection[str]) -> None:
+        for module in modules:
+            needs = [name for name in module.depends if name not in built_in]
             self.add_file(f"/modules/{module.name}.ko", module.elf)
             self.add_file(f"/modules/{module.name}.needs", f"{' '.join(needs)}\n".encode())
-        self.add_file("/modules/built-in", "\n".join(sorted(tree.built_in)).encode())
+        self.add_file("/modules/built-in", "\n".join(sorted(built_in)).encode())
 
     def write(self, path: Path) -> None:
         directories = {parent for file in self._files for parent in file.parents[:-1]}

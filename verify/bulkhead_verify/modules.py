@@ -4,19 +4,19 @@ Dependencies come from the modules themselves, since a tree that was unpacked fr
 has just been rewritten may have no modules.dep.
 """
 
-import gzip
-import lzma
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bulkhead_verify.errors import SetupError
+from bulkhead_verify.errors import BadInput, SetupError
+from bulkhead_verify.unpack import compression_of, decompress
 
 _FILE_NAME = re.compile(r"(.+)\.ko(\.gz|\.xz|\.zst)?")
 
 # The .modinfo string that modpost writes, which `retpoline=`, `intree=` or `name=` follows.
 _DEPENDS = re.compile(rb"depends=([\w,-]*)\0+[a-z_]+=")
+_WANTS_FIRST = re.compile(rb"softdep=pre: ([\w -]+?)(?: post:[\w -]*)?\0")
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,21 @@ class Module:
     name: str
     elf: bytes
     depends: tuple[str, ...]
+    wants: tuple[str, ...]
+    """Modules or algorithms that it asks for by name as it runs."""
 
     @classmethod
     def read(cls, path: Path) -> "Module":
         elf = _decompressed(path)
         found = _DEPENDS.search(elf)
         depends = found[1].decode().split(",") if found else []
-        return cls(module_name(path), elf, tuple(_canonical(name) for name in depends if name))
+        wants = b" ".join(_WANTS_FIRST.findall(elf)).decode().split()
+        return cls(
+            module_name(path),
+            elf,
+            tuple(_canonical(name) for name in depends if name),
+            tuple(map(_canonical, wants)),
+        )
 
 
 class ModuleTree:
@@ -50,8 +58,11 @@ class ModuleTree:
             for line in listing.read_text().split()
         }
 
-    def with_dependencies(self, names: Iterable[str]) -> list[Module]:
-        """The named modules and all that they need, in load order. Built-in ones are left out."""
+    def with_dependencies(self, names: Iterable[str], *, soft: bool = False) -> list[Module]:
+        """The named modules and all that they need, in load order. Built-in ones are left out.
+
+        With `soft`, also what they want and the tree has, an algorithm in its generic form.
+        """
         ordered: list[Module] = []
         seen = set(self.built_in)
 
@@ -62,7 +73,8 @@ class ModuleTree:
             if name not in self.paths:
                 raise SetupError(f"module {name} is neither in the module tree nor built in")
             module = Module.read(self.paths[name])
-            for dependency in module.depends:
+            wanted = (form for want in module.wants for form in (want, f"{want}_generic") if soft)
+            for dependency in (*filter(self.paths.__contains__, wanted), *module.depends):
                 visit(dependency)
             ordered.append(module)
 
@@ -81,15 +93,11 @@ def _canonical(name: str) -> str:
 
 
 def _decompressed(path: Path) -> bytes:
-    stored = path.read_bytes()
-    match path.suffix:
-        case ".gz":
-            return gzip.decompress(stored)
-        case ".xz":
-            return lzma.decompress(stored)
-        case ".zst":
-            import zstandard
-
-            return zstandard.ZstdDecompressor().decompressobj().decompress(stored)
-        case _:
-            return stored
+    try:
+        stored = path.read_bytes()
+        compression = compression_of(stored)
+        return decompress(compression, stored)[0] if compression else stored
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}; repair or remove it") from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None

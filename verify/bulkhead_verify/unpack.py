@@ -44,7 +44,7 @@ def unpack(stored: bytes) -> Unpacked:
     """Open a vmlinux, a bzImage, an object or a module, compressed or signed."""
     compression = compression_of(stored)
     if compression:
-        stored, rest = _decompress(compression, stored)
+        stored, rest = decompress(compression, stored)
         if rest.strip(b"\0"):
             raise BadInput(f"data follows the {compression} stream; compress the file again")
     if stored.startswith(ELF_MAGIC):
@@ -81,14 +81,14 @@ def _open_bzimage(data: bytes) -> tuple[bytes, BzImage]:
     compression = compression_of(payload)
     if compression is None:
         raise BadInput("the bzImage is not packed with gzip, xz, zstd or lz4; use its vmlinux")
-    elf, rest = _decompress(compression, payload)
+    elf, rest = decompress(compression, payload)
     if not elf.startswith(ELF_MAGIC):
         raise BadInput("the bzImage's payload is no ELF file; get an intact copy")
     stream = payload[: length - len(rest)]
     return elf, BzImage(data, range(start, start + length), compression, stream)
 
 
-def _decompress(compression: str, data: bytes) -> tuple[bytes, bytes]:
+def decompress(compression: str, data: bytes) -> tuple[bytes, bytes]:
     """The first stream's content, and the bytes after it. The kernel reads no second stream."""
     import lz4.block
     import zstandard

@@ -14,10 +14,10 @@ from types import FrameType
 
 from ..errors import InputError
 from ..version import __version__
-from . import audit, explain, rewrite, terminal
+from . import audit, boot_test, explain, rewrite, terminal
 from .options import EXIT_STATUS, PROGRAM, Parser
 
-COMMANDS = {"audit": audit, "rewrite": rewrite, "explain": explain}
+COMMANDS = {"audit": audit, "rewrite": rewrite, "explain": explain, "boot-test": boot_test}
 DEFAULT_COMMAND = "rewrite"
 TRACEBACK_VARIABLE = "BULKHEAD_TRACEBACK"
 ERROR = 2
@@ -69,7 +69,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    commands = "".join(f"  {name:<9}{module.SUMMARY}\n" for name, module in COMMANDS.items())
+    commands = "".join(f"  {name:<11}{module.SUMMARY}\n" for name, module in COMMANDS.items())
     parser = Parser(
         prog=PROGRAM,
         usage=f"{PROGRAM} COMMAND [OPTION...] INPUT\n       {PROGRAM} INPUT [OPTION...]",

@@ -45,7 +45,7 @@ class Parser(argparse.ArgumentParser):
     def add_shared_options(self) -> None:
         self.add_scan_options()
         self.add_argument(
-            "-j", "--jobs", metavar="N", type=_count, help="files at a time (default: all cores)"
+            "-j", "--jobs", metavar="N", type=count, help="files at a time (default: all cores)"
         )
 
     def add_scan_options(self) -> None:
@@ -84,7 +84,7 @@ def _names(text: str) -> list[str]:
     return names
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 up")
     return int(text)

@@ -1,0 +1,107 @@
+"""The `boot-test` command. It runs the static audit; bulkhead_verify does the rest."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import InputError
+from . import options, terminal
+from .options import PROGRAM
+
+if TYPE_CHECKING:
+    from bulkhead_verify.live.judge import StaticAudit
+
+SUMMARY = "boot a kernel in QEMU and audit its live memory"
+
+EPILOG = f"""\
+examples:
+  {PROGRAM} boot-test vmlinuz.bulkhead
+  {PROGRAM} boot-test vmlinuz.bulkhead --modules modules --load loop,ext4 --cpu EPYC
+
+exit status:
+  0  clean
+  1  open findings, or the boot, a module or the workload failed
+  2  error
+"""
+
+
+def parser() -> options.Parser:
+    parser = options.Parser(
+        prog=f"{PROGRAM} boot-test",
+        description="Boot a kernel in QEMU, exercise it, and audit all that it can then execute.",
+        epilog=EPILOG,
+    )
+    add, count = parser.add_argument, options.count
+    add("kernel", metavar="KERNEL", type=options.path, help="a bzImage, or a vmlinux with PVH")
+    add(
+        "--modules",
+        metavar="DIR",
+        type=options.path,
+        action="append",
+        default=[],
+        help="load the modules under DIR; may be repeated",
+    )
+    parser.add_list("--load", "MODULE", "load only these, and what they depend on")
+    add("--cpu", metavar="MODEL", default="Skylake-Server", help="QEMU's (default: %(default)s)")
+    add("--append", metavar="TEXT", default="", help="add to the kernel's command line")
+    add("--memory", metavar="MIB", type=count, help="(default: 1024, and room for the modules)")
+    add("--boots", metavar="N", type=count, default=1, help="boot N times, at new addresses")
+    add("--no-workload", action="store_true", help="audit as soon as the modules are loaded")
+    add("--timeout", metavar="SECONDS", type=count, default=300, help="per step (default: 300)")
+    add("--format", choices=("text", "json"), default="text", help="(default: text)")
+    parser.add_list("--profile", "NAME", "the patterns to look for: default, or strict")
+    add("--no-builtin-allow", action="store_true", help="switch the built-in allow-list off")
+    add("-j", "--jobs", metavar="N", type=count, help="files at a time in the static audit")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from bulkhead_verify.errors import VerifyError
+    from bulkhead_verify.live import boot_test, report
+    from bulkhead_verify.live.subject import Subject
+    from bulkhead_verify.machine import Machine
+
+    try:
+        directories = [Path(directory) for directory in arguments.modules]
+        subject = Subject.read(Path(arguments.kernel), directories, arguments.load)
+        memory = arguments.memory or boot_test.memory_for(subject)
+        result = boot_test.boot_test(
+            subject,
+            _audit(subject.files, arguments),
+            Machine(arguments.cpu, memory_mib=memory, command_line=arguments.append),
+            boots=arguments.boots,
+            run_workload=not arguments.no_workload,
+            timeout=arguments.timeout,
+        )
+    except VerifyError as error:
+        raise InputError(str(error)) from None
+    terminal.show(report.as_json(result) if arguments.format == "json" else report.as_text(result))
+    return 0 if result.is_clean else 1
+
+
+def _audit(files: list[Path], arguments: argparse.Namespace) -> StaticAudit:
+    from bulkhead_verify.live.judge import Gate, StaticAudit
+
+    from .. import auditing, gates
+
+    kernel, *modules = files
+    with terminal.progress_bar("Auditing") as progress:
+        result = auditing.audit(
+            *files,
+            profiles=options.profiles(arguments),
+            kernel=kernel if modules else None,
+            builtin_allow=not arguments.no_builtin_allow,
+            jobs=arguments.jobs,
+            progress=progress,
+        )
+    if result.errors:
+        raise InputError(result.errors[0].reason, result.errors[0].path)
+    return StaticAudit(
+        result.profiles,
+        result.builtin_allow,
+        {Path(file.path): [f.as_json() for f in file.scan.findings] for file in result.files},
+        tuple(f"{gap.path}: {gap.reason}" for gap in result.skipped),
+        tuple(Gate(stub.code, stub.instruction) for stub in gates.stubs().values()),
+    )

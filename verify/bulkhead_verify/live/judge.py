@@ -1,0 +1,107 @@
+"""Turn the sequences in memory into findings, and hold them against the static audit."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bulkhead_verify.guest import Guest
+from bulkhead_verify.live.memory import Memory, Sequence
+from bulkhead_verify.live.places import REAL_MODE_BLOB, Place, Places
+from bulkhead_verify.live.results import Finding, LiveAudit
+from bulkhead_verify.live.subject import Subject
+from bulkhead_verify.sequences import patterns_of
+
+Prediction = Mapping[str, Any]
+"""A finding as `audit --format json` gives it."""
+
+_PREFIXES = bytes.fromhex("262e363e64656667f0f2f3") + bytes(range(0x40, 0x50))
+_LONGEST_INSTRUCTION = 15
+
+
+class Gate(NamedTuple):
+    code: bytes
+    instruction: int
+    """Its offset in the code."""
+
+
+@dataclass(frozen=True)
+class StaticAudit:
+    profiles: tuple[str, ...]
+    builtin_allow: bool
+    findings: Mapping[Path, Iterable[Prediction]]
+    """For each of the subject's files."""
+    gaps: tuple[str, ...]
+    gates: tuple[Gate, ...]
+
+
+def judge(guest: Guest, subject: Subject, memory: Memory, static: StaticAudit) -> LiveAudit:
+    places, predictions = Places(guest, subject, memory), _by_place(subject, static)
+    located = [(found, places.of(found)) for found in memory.search(patterns_of(static.profiles))]
+    places.fetch_image_symbols(
+        [found.address for found, at in located if at.area == "image" and at not in predictions]
+    )
+    findings = (_finding(found, at, predictions.get(at), places, static) for found, at in located)
+    return LiveAudit(places.slide, memory.levels, memory.smep, memory.size, tuple(findings))
+
+
+def _by_place(subject: Subject, static: StaticAudit) -> dict[Place, Prediction]:
+    predictions = {}
+    for found in static.findings[subject.kernel]:
+        symbol, _, offset = found["symbol"].partition("+")
+        if symbol == REAL_MODE_BLOB:
+            predictions[Place("real-mode", offset=int(offset, 16))] = found
+        else:
+            predictions[Place("image", offset=int(found["address"], 16))] = found
+    for module in subject.modules:
+        for found in static.findings[subject.tree.paths[module.name]]:
+            predictions[Place("module", module.name, found["section"], found["offset"])] = found
+    # The audit expects the others to be gone by now.
+    return {at: found for at, found in predictions.items() if found["lifetime"] == "resident"}
+
+
+def _finding(
+    found: Sequence, at: Place, prediction: Prediction | None, places: Places, static: StaticAudit
+) -> Finding:
+    symbol, kind, reason = None, "unknown", None
+    if prediction:
+        symbol, kind = prediction["symbol"], prediction["kind"]
+        if (prediction["status"], prediction["pattern"]) == ("allowed", found.pattern):
+            reason = prediction["reason"]
+    elif nearest := places.symbol_before(found, at):
+        start, name = nearest
+        symbol = f"{name}+{found.address - start:#x}"
+        if at.area != "real-mode":  # which mixes three modes
+            kind = "intended" if _is_opcode(found, start) else "unintended"
+
+    in_gate = any(_is_in(gate, found) for gate in static.gates)
+    return Finding(
+        pattern=found.pattern,
+        kind="intended" if in_gate else kind,
+        status="gate" if in_gate else "allowed" if reason else "open",
+        predicted=prediction is not None,
+        area=at.area,
+        owner=at.owner,
+        symbol=symbol,
+        address=found.address,
+        physical=found.physical,
+        bytes=found.code.hex(" "),
+        reason=reason,
+    )
+
+
+def _is_in(gate: Gate, found: Sequence) -> bool:
+    start = found.address - gate.instruction
+    return found.run.read(start, start + len(gate.code)) == gate.code
+
+
+def _is_opcode(found: Sequence, symbol: int) -> bool:
+    """Whether decoding from the symbol comes upon the sequence as an instruction."""
+    import capstone
+
+    decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    decoder.skipdata = True
+    start = max(symbol, found.run.start)
+    code = found.run.read(start, found.address + _LONGEST_INSTRUCTION)
+    last = max(at for at, *_ in decoder.disasm_lite(code, start) if at <= found.address)
+    return not found.run.read(last, found.address).strip(_PREFIXES)

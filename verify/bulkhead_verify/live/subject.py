@@ -1,0 +1,60 @@
+"""The kernel and the modules under test, checked before anything boots."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bulkhead_verify.errors import BadInput, SetupError
+from bulkhead_verify.live.outline import Outline
+from bulkhead_verify.modules import Module, ModuleTree
+from bulkhead_verify.unpack import unpack
+
+
+@dataclass(frozen=True)
+class Subject:
+    kernel: Path
+    linked: range
+    """The image's addresses before KASLR moves it, from the start of .text."""
+    tree: ModuleTree
+    modules: tuple[Module, ...]
+    """In load order."""
+
+    @classmethod
+    def read(
+        cls, kernel: Path, directories: Sequence[Path] = (), names: Sequence[str] = ()
+    ) -> "Subject":
+        """Without `names`, every module in `directories` is to be loaded."""
+        try:
+            linked = _linked_range(kernel)
+        except OSError as error:
+            raise BadInput(f"{kernel}: {error.strerror}; give a bzImage or a vmlinux") from None
+        except BadInput as error:
+            raise BadInput(f"{kernel}: {error}") from None
+
+        for directory in directories:
+            if not directory.is_dir() or not ModuleTree(directory).paths:
+                raise BadInput(f"{directory}: no directory of modules; give lib/modules/RELEASE")
+        tree = ModuleTree(*directories)
+        try:
+            modules = tree.with_dependencies(names or tree.paths, soft=True)
+        except SetupError as error:
+            raise BadInput(f"{error}; add the directory that holds it with --modules") from None
+        return cls(kernel, linked, tree, tuple(modules))
+
+    @property
+    def files(self) -> list[Path]:
+        """All that the static audit has to cover."""
+        return [self.kernel, *(self.tree.paths[module.name] for module in self.modules)]
+
+
+def _linked_range(kernel: Path) -> range:
+    unpacked = unpack(kernel.read_bytes())
+    outline = Outline.read(unpacked.elf)
+    if not outline.is_linked or ".text" not in outline.sections:
+        raise BadInput("not a kernel image; give a bzImage or a vmlinux, and modules by --modules")
+    if unpacked.compression:
+        raise BadInput(f"QEMU cannot boot a file packed with {unpacked.compression}; unpack it")
+    if not unpacked.bzimage and not outline.has_pvh_entry:
+        raise BadInput("QEMU boots a vmlinux only if it has CONFIG_PVH; give its bzImage")
+    end = max(section.address + section.size for section in outline.sections.values())
+    return range(outline.sections[".text"].address, end)
