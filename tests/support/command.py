@@ -49,3 +49,16 @@ def snapshot(root: Path) -> dict:
         str(path.relative_to(root)): (stat.filemode(path.lstat().st_mode), content(path))
         for path in root.rglob("*")
     }
+
+
+def boot_test(*words, status=None) -> dict:
+    done = bulkhead("boot-test", *words, "--format", "json", status=status)
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout)
+
+
+def live(boot: dict, **wanted) -> list[dict]:
+    """The findings of one boot of a boot test, which must have gone well."""
+    assert boot["failure"] is None, boot["failure"]
+    assert [s for s in boot["modules"] + boot["workload"] if s["outcome"] == "failed"] == []
+    return [found for found in boot["memory"]["findings"] if wanted.items() <= found.items()]

@@ -2,6 +2,7 @@
 
 import filecmp
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,17 +45,21 @@ class Rewritten:
 
     def sample(self, kernel: Kernel) -> Path:
         """The workload's modules and a spread of others, with all that they depend on."""
+        spread = list(ModuleTree(kernel.modules).paths)[::SAMPLE_STRIDE]
+        return self.some(kernel, "sample", [*workload.MODULES, *ALWAYS_SAMPLED, *spread])
+
+    def some(self, kernel: Kernel, label: str, names: Sequence[str]) -> Path:
+        """Those modules and what they depend on. Their originals lie beside, in `originals`."""
 
         def rewrite(directory):
             tree = ModuleTree(kernel.modules)
-            names = [*workload.MODULES, *ALWAYS_SAMPLED, *list(tree.paths)[::SAMPLE_STRIDE]]
             originals = directory / "originals"
             originals.mkdir()
             for module in tree.with_dependencies(names):
                 shutil.copy(tree.paths[module.name], originals)
             installed.rewrite(originals, directory / "modules", *self.options(kernel))
 
-        return filled(self.directory / kernel.name / "sample", rewrite) / "modules"
+        return filled(self.directory / kernel.name / label, rewrite) / "modules"
 
 
 def changed_modules(kernel: Kernel, directory: Path) -> list[str]:

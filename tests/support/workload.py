@@ -26,6 +26,7 @@ STEPS = (
     "/smoke/kprobe",
     "/smoke/static-key",
     "/smoke/tracepoints",
+    "/smoke/cpu-hotplug",
 )
 
 
