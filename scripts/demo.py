@@ -1,73 +1,69 @@
-"""Fetch Debian's kernel, audit it, rewrite it, boot the result and compare the counts.
+"""Fetch Debian's kernel, rewrite it, and count the sequences in the files and in live memory.
 
 Run by `make demo`, which puts tests/ on the path for its `support` package.
 """
 
-import shlex
+import json
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from bulkhead_verify.errors import VerifyError
-from bulkhead_verify.guest import boot
-from bulkhead_verify.initramfs import Initramfs
-from bulkhead_verify.machine import Machine
 from support import distro, installed
 from support.cache import BUILD
+from support.process import run
 
-SMOKE_STEPS = ("processes", "network", "function-tracer", "kprobe", "static-key", "tracepoints")
-
-ROWS = {
-    "unintended, in the stored bytes": ("unintended", "open", "file"),
-    "unintended, at some KASLR slide": ("unintended", "open", "relocated"),
-    "unintended, once the kernel patches itself": ("unintended", "open", "patched"),
-    "unintended, in code stored as data": ("unintended", "open", "embedded"),
-}
+ROWS = ("open, unintended", "open, intended", "gate, intended", "allowed, intended")
 
 
-def main() -> int:
+def main() -> None:
     announce("Fetching Debian's kernel")
     kernel = distro.fetch("6.1")
     output = BUILD / "demo" / kernel.image.name
     output.parent.mkdir(exist_ok=True)
 
     announce(f"Auditing {kernel.image.name}")
-    before = count(kernel.image, status=1)
-    announce(f"Rewriting it with {shlex.join(installed.REWRITE_FLAGS)}")
+    file_before = count(installed.findings(kernel.image, status=1))
+    announce("Booting it in QEMU, and auditing its memory")
+    live_before = count(boot_test(kernel.image, "--no-workload", status=1))
+    announce("Rewriting it")
     installed.rewrite(kernel.image, output)
     announce(f"Auditing {output}")
-    after = count(output, status=0)
-    announce("Booting it in QEMU, with KASLR and 2 CPUs")
-    smoke_test(output)
+    file_after = count(installed.findings(output, status=0))
+    announce("Booting that, running the smoke workload, and auditing its memory")
+    live_after = count(boot_test(output, status=0))
 
-    print(f"\n{'Privileged sequences':<44}{'before':>8}{'after':>8}")
-    for row in [*ROWS, *sorted((before | after).keys() - ROWS.keys())]:
-        print(f"{row:<44}{before[row]:>8}{after[row]:>8}")
-    return 1 if any(after[row] for row in ROWS) else 0
+    columns = (file_before, file_after, live_before, live_after)
+    print(f"\n{'':<22}{'in the file':>16}{'in live memory':>16}")
+    print(f"{'Privileged sequences':<22}" + f"{'before':>8}{'after':>8}" * 2)
+    for row in [*ROWS, *sorted(set().union(*columns) - set(ROWS))]:
+        print(f"{row:<22}" + "".join(f"{column[row]:>8}" for column in columns))
+    print(f"{'all':<22}" + "".join(f"{column.total():>8}" for column in columns))
+    print("\nBoth include the real-mode trampoline. The file's also include code that is freed")
+    print("after boot, and all that another KASLR slide or another CPU could bring about.")
 
 
 def announce(activity: str) -> None:
     print(f"==> {activity}", flush=True)
 
 
-def count(image: Path, status: int) -> Counter[str]:
-    labels = {key: label for label, key in ROWS.items()}
-    return Counter(
-        labels.get((f["kind"], f["status"], f["origin"]), f"{f['kind']}, {f['status']}")
-        for f in installed.findings(image, status=status)
-    )
+def count(findings: Iterable[dict[str, Any]]) -> Counter[str]:
+    return Counter(f"{finding['status']}, {finding['kind']}" for finding in findings)
 
 
-def smoke_test(image: Path) -> None:
-    with boot(image, Initramfs(), Machine()) as guest:
-        print(f"    {guest.check('uname -srv').strip()}")
-        for step in SMOKE_STEPS:
-            guest.check(f"/smoke/{step}")
-            print(f"    ok  {step}", flush=True)
+def boot_test(image: Path, *options: str, status: int) -> list[dict[str, Any]]:
+    report = run(installed.COMMAND, "boot-test", image, *options, "--format=json", status=status)
+    (boot,) = json.loads(report)["boots"]
+    if boot["failure"]:
+        raise RuntimeError(boot["failure"])
+    for step in boot["workload"]:
+        print(f"    {step['outcome']:<10}{step['name']:<17}{step['detail'] or ''}".rstrip())
+    return list(boot["memory"]["findings"])
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
-    except (RuntimeError, VerifyError) as error:
+        main()
+    except RuntimeError as error:
         sys.exit(f"demo: {error}")

@@ -14,10 +14,16 @@ from types import FrameType
 
 from ..errors import InputError
 from ..version import __version__
-from . import audit, boot_test, explain, rewrite, terminal
+from . import audit, boot_test, explain, rewrite, terminal, verify
 from .options import EXIT_STATUS, PROGRAM, Parser
 
-COMMANDS = {"audit": audit, "rewrite": rewrite, "explain": explain, "boot-test": boot_test}
+COMMANDS = {
+    "audit": audit,
+    "rewrite": rewrite,
+    "verify": verify,
+    "explain": explain,
+    "boot-test": boot_test,
+}
 DEFAULT_COMMAND = "rewrite"
 TRACEBACK_VARIABLE = "BULKHEAD_TRACEBACK"
 ERROR = 2

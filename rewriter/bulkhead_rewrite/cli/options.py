@@ -44,6 +44,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_shared_options(self) -> None:
         self.add_scan_options()
+        self.add_jobs_option()
+
+    def add_jobs_option(self) -> None:
         self.add_argument(
             "-j", "--jobs", metavar="N", type=count, help="files at a time (default: all cores)"
         )

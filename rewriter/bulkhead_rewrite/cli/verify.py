@@ -1,0 +1,57 @@
+"""The `verify` command. The checking is bulkhead_verify's, which shares no code with us."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+from ..reports.layout import printable
+from . import options, terminal
+from .options import PROGRAM
+
+SUMMARY = "check a rewrite against its original, independently"
+
+EPILOG = f"""\
+examples:
+  {PROGRAM} verify vmlinuz vmlinuz.bulkhead
+  {PROGRAM} verify /lib/modules/$(uname -r) modules
+
+exit status:
+  0  the same behaviour
+  1  a difference
+  2  error
+"""
+
+
+def parser() -> options.Parser:
+    parser = options.Parser(
+        prog=f"{PROGRAM} verify",
+        description="Account for every changed byte, and run each edit against the original.",
+        epilog=EPILOG,
+    )
+    parser.add_argument("original", metavar="ORIGINAL", type=options.path, help=options.INPUT_HELP)
+    parser.add_argument("rewritten", metavar="REWRITTEN", type=options.path, help="its rewrite")
+    parser.add_list("--profile", "NAME", "the patterns that must be gone: default, or strict")
+    parser.add_jobs_option()
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from bulkhead_verify.check import files, report
+    from bulkhead_verify.errors import VerifyError
+
+    try:
+        with terminal.progress_bar("Verifying") as progress:
+            verdicts = files.verify(
+                Path(arguments.original),
+                Path(arguments.rewritten),
+                options.profiles(arguments),
+                arguments.jobs,
+                progress,
+            )
+    except VerifyError as error:
+        raise InputError(str(error)) from None
+    terminal.show("".join(f"{printable(line)}\n" for line in report.lines(verdicts)))
+    for verdict in verdicts:
+        if verdict.error:
+            terminal.complain(verdict.error)
+    return report.exit_status(verdicts)

@@ -1,0 +1,133 @@
+"""The `boot-test` command: its verdicts, its errors, and that it sees what no file shows."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from bulkhead_rewrite import gates
+from bulkhead_verify.guest import boot
+from bulkhead_verify.initramfs import Initramfs
+from bulkhead_verify.live import memory
+from bulkhead_verify.live.judge import Gate, StaticAudit, judge
+from bulkhead_verify.live.subject import Subject
+from bulkhead_verify.machine import Machine
+from bulkhead_verify.unpack import unpack
+from support import byte_search, distro, installed, kbuild, small_kernel
+from support.command import boot_test, bulkhead, error_line, live
+from support.specimens import put
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.fixture(scope="module")
+def cloud():
+    return distro.fetch("cloud")
+
+
+def test_a_rewritten_vmlinux_boots_by_pvh_and_is_clean(cloud, rewritten, tmp_path):
+    vmlinux = put(tmp_path / "vmlinux", byte_search.unpacked(rewritten.image(cloud).read_bytes()))
+    report = bulkhead("boot-test", vmlinux, "--no-workload", status=0).stdout
+    assert report.startswith("CLEAN") and "allow-list is on" in report
+    assert "entry_SYSCALL_64+0x" in report and "real_mode_blob+0x" in report
+
+
+def test_a_small_kernel_is_told_what_was_left_out(tmp_path):
+    with small_kernel.build_tree() as tree:
+        kbuild.make(tree, "bzImage")
+        image = shutil.copy(tree / "arch/x86/boot/bzImage", tmp_path)
+    report = boot_test(image, status=1)
+    (only,) = report["boots"]
+    outcomes = {step["name"]: (step["outcome"], step["detail"]) for step in only["workload"]}
+    assert (report["schema"], report["clean"]) == (1, False)
+    assert outcomes["processes"] == ("passed", None)
+    assert outcomes["network"] == ("left-out", "needs CONFIG_INET")
+    assert live(only, area="image", status="open") != []
+
+
+def test_all_of_a_directory_is_loaded_and_a_rejected_module_fails(cloud, rewritten, tmp_path):
+    for name in ("tun", "kvm_intel", "kvm", "irqbypass"):
+        shutil.copy(cloud.module(name), tmp_path)
+    unsigned = unpack(cloud.module("veth").read_bytes()).elf
+    put(
+        tmp_path / "veth.ko", unsigned.replace(b"\0rtnl_link_register\0", b"\0rtnl_link_regoster\0")
+    )
+
+    options = ("--modules", tmp_path, "--no-workload")
+    (only,) = boot_test(rewritten.image(cloud), *options, status=1)["boots"]
+    outcomes = {step["name"]: step["outcome"] for step in only["modules"]}
+    assert (outcomes["tun"], outcomes["veth"]) == ("passed", "failed")
+    assert outcomes["kvm_intel"] == "left-out"  # QEMU does not emulate VMX.
+
+
+def test_a_failed_boot_is_a_finding_and_quotes_the_console(cloud):
+    (only,) = boot_test(cloud.image, "--append", "rdinit=/absent", status=1)["boots"]
+    assert only["memory"] is None and "Kernel panic" in only["failure"]
+
+
+def test_bad_input_gets_one_line(cloud, tmp_path):
+    image, modules = cloud.image, cloud.modules
+    other = distro.fetch("6.12").modules
+    for words, expected in [
+        ([tmp_path / "absent"], "No such file"),
+        ([tmp_path], "Is a directory"),
+        ([cloud.config], "not kernel code"),
+        ([cloud.module("tun")], "not a kernel image"),
+        ([small_kernel.vmlinux()], "CONFIG_PVH"),
+        ([image, "--modules", tmp_path], "no directory of modules"),
+        ([image, "--load", "tun"], "--modules"),
+        ([image, "--modules", modules, "--load", "absent"], "module absent"),
+        ([image, "--modules", other, "--load", "tun"], "built for"),
+        ([image, "--boots", "0"], "from 1 up"),
+        ([image, "--cpu", "Imaginary"], "Imaginary"),
+    ]:
+        assert expected in error_line("boot-test", *words)
+
+
+def test_memory_is_judged_by_its_bytes_under_busy_pti(cloud, rewritten, programs):
+    image = rewritten.image(cloud)
+    subject, predictions = Subject.read(image), installed.findings(image, status=0)
+    bodies = tuple(Gate(stub.code, stub.instruction) for stub in gates.stubs().values())
+    static = StaticAudit(("default",), True, {image: predictions}, (), bodies)
+    initramfs = Initramfs()
+    initramfs.add_program(programs / "attach_filter")
+
+    with boot(image, initramfs, Machine(command_line="pti=on")) as guest:
+        before = judge(guest, subject, memory.capture(guest.monitor), static).findings
+        guest.check("attach_filter")
+        # With a CPU in user space, a pause mostly finds it on the user's page tables.
+        guest.check("taskset -c 0 sh -c 'while :; do :; done' >/dev/null 2>&1 &")
+        snapshot = memory.capture(guest.monitor)
+        after = judge(guest, subject, snapshot, static).findings
+        unaided = judge(guest, subject, snapshot, replace(static, findings={image: []})).findings
+        damaged = judge(guest, subject, without_halts(snapshot), static).findings
+
+    assert set(before) <= set(after)
+    assert any(
+        (f.pattern, f.area, f.kind, f.status, f.predicted)
+        == ("wrmsr", "other", "unintended", "open", False)
+        and "bpf" in f"{f.symbol} {f.owner}"
+        for f in set(after) - set(before)
+    )
+
+    # Without the static audit nothing is allowed, but gates and entry code are still told.
+    assert addresses(unaided, "gate") == addresses(after, "gate") != set()
+    assert addresses(unaided, "allowed") == set()
+    assert any(
+        f.symbol.startswith("entry_SYSCALL_64+") and f.kind == "intended" and not f.predicted
+        for f in unaided
+        if f.area == "image"
+    )
+
+    # The file's word that something is a gate counts for nothing.
+    assert len(addresses(after, "gate") & addresses(damaged, "open")) == 2
+
+
+def addresses(findings, status) -> set[int]:
+    return {finding.address for finding in findings if finding.status == status}
+
+
+def without_halts(snapshot):
+    """As if someone had patched `cli; hlt` out of the two gates that check."""
+    runs = (replace(run, code=run.code.replace(b"\xfa\xf4", b"\x90\x90")) for run in snapshot.runs)
+    return replace(snapshot, runs=tuple(runs))

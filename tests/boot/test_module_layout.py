@@ -1,0 +1,66 @@
+"""`--kernel` rests on a model of the module loader. Hold it to the loader itself."""
+
+import numpy as np
+import pytest
+
+from bulkhead_rewrite.cells import ANY, LOW_NIBBLE
+from bulkhead_rewrite.containers import unwrap
+from bulkhead_rewrite.program.host import Host
+from bulkhead_rewrite.program.load import load
+from bulkhead_rewrite.program.placement import section_origin
+from bulkhead_verify.guest import boot
+from bulkhead_verify.initramfs import Initramfs
+from bulkhead_verify.live.places import section_addresses
+from bulkhead_verify.machine import Machine
+from bulkhead_verify.modules import ModuleTree
+from support import distro, workload
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.mark.parametrize("name", ["6.1", "6.12"])
+def test_sections_lie_where_predicted(name, rewritten):
+    kernel = distro.fetch(name)
+    host = Host(load(unwrap(kernel.image.read_bytes()).elf))
+    tree = ModuleTree(kernel.modules, rewritten.sample(kernel))
+    modules = tree.with_dependencies([*workload.MODULES, "kvm_amd"])
+    initramfs = Initramfs()
+    initramfs.add_modules(tree, [module.name for module in modules])
+
+    with boot(rewritten.image(kernel), initramfs, Machine("EPYC,+svm")) as guest:
+        guest.check(f"load {' '.join(module.name for module in modules)}")
+        actual = {module.name: section_addresses(guest, module.name) for module in modules}
+
+    for module in modules:
+        program = load(unwrap(module.elf).elf, host)
+        assert mispredicted(program, actual[module.name]) == [], module.name
+
+    # Control: a model that is a little out about one section's size does not get through.
+    elf = unwrap(tree.paths["kvm"].read_bytes()).elf
+    text = load(elf, host).elf.find(".text")
+    assert mispredicted(load(elf, host, {text.index: text.size + 64}), actual["kvm"]) != []
+
+
+def mispredicted(program, addresses) -> list[tuple[str, str]]:
+    """The pairs of a code section and any section whose distance is not as predicted."""
+    sections = [s for s in program.elf.sections if s.is_allocated and s.name in addresses]
+    sections = [s for s in sections if s.name != ".data..percpu"]  # which has its own allocator
+    pairs = [(code, other) for code in sections if code.is_code for other in sections]
+    assert pairs or not any(s.is_code and s.size for s in program.elf.sections)
+    origins, targets = (np.array([section_origin(p[i].index) for p in pairs]) for i in (0, 1))
+    predictions = program.placement.distances(origins, targets).tolist() if pairs else []
+    return [
+        (code.name, other.name)
+        for (code, other), cells in zip(pairs, predictions, strict=True)
+        if not agrees(cells, addresses[other.name] - addresses[code.name])
+    ]
+
+
+def agrees(cells, distance) -> bool:
+    """The low 12 bits must be predicted, and whatever else is predicted must be right too."""
+    first, second, *rest = (distance % 2**32).to_bytes(4, "little")
+    return (
+        cells[0] == first
+        and cells[1] in (second, LOW_NIBBLE + second % 16)
+        and all(cell in (byte, ANY) for cell, byte in zip(cells[2:], rest, strict=True))
+    )

@@ -1,0 +1,11 @@
+"""Is a rewritten kernel or module the same as its original, less the sequences?
+
+The edits are found by comparing the two files. The rewriter's note is never read.
+
+    files, pair             two files or two trees, and the order of the checks
+    wrapping, structure     every byte that is not code
+    elf, kallsyms, placement, program, tables       a file as the kernel would load it
+    instruction, listing, targets, edits            what changed, and where it can be entered
+    patching, cpu, effects, faults, run             one run through one edit
+    behaviour, gates, unwind, locality, rescan      the judgements
+"""

@@ -1,0 +1,102 @@
+"""Compare two files, or two directory trees file by file."""
+
+import filecmp
+import os
+import signal
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from bulkhead_verify import sequences
+from bulkhead_verify.check.pair import compare, reading
+from bulkhead_verify.check.verdict import Difference, Verdict
+from bulkhead_verify.errors import BadInput
+from bulkhead_verify.unpack import unpack
+
+
+def verify(
+    original: Path,
+    rewritten: Path,
+    profiles: Iterable[str] = ("default",),
+    jobs: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Verdict]:
+    """A verdict for each file. In a tree, one bad file does not stop the others."""
+    patterns = sequences.patterns_of(profiles)
+    for path in (original, rewritten):
+        with reading(path):
+            mode = path.stat().st_mode
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            raise BadInput(f"{path}: neither a file nor a directory; give one of those")
+    if original.is_dir() != rewritten.is_dir():
+        raise BadInput(f"{original} and {rewritten}: give two files or two directories")
+    if not original.is_dir():
+        return [compare(original, rewritten, patterns)]
+
+    names = sorted({*_names(original), *_names(rewritten)})
+    if not any(_holds_code(original / name) for name in names):
+        raise BadInput(f"{original}: holds no kernel code; give the directory that was rewritten")
+    work, verdicts = partial(_compare_entry, original, rewritten, patterns), []
+    for verdict in _mapped(work, names, jobs or len(os.sched_getaffinity(0))):
+        verdicts.append(verdict)
+        if progress:
+            progress(len(verdicts), len(names))
+    return verdicts
+
+
+def _mapped(work: Callable[[Path], Verdict], names: list[Path], jobs: int) -> Iterator[Verdict]:
+    if jobs == 1:
+        yield from map(work, names)
+        return
+    # Only the parent answers an interrupt.
+    pool = ProcessPoolExecutor(jobs, None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    try:
+        yield from pool.map(work, names, chunksize=4)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _names(root: Path) -> Iterator[Path]:
+    """Everything but directories. Links are not followed."""
+    with reading(root):
+        entries = list(root.iterdir())
+    for entry in entries:
+        if entry.is_dir() and not entry.is_symlink():
+            yield from (entry.name / name for name in _names(entry))
+        else:
+            yield Path(entry.name)
+
+
+def _holds_code(path: Path) -> bool:
+    try:
+        return path.is_file() and not path.is_symlink() and bool(unpack(path.read_bytes()))
+    except (BadInput, OSError):
+        return False
+
+
+def _compare_entry(old: Path, new: Path, patterns: tuple[str, ...], name: Path) -> Verdict:
+    original, rewritten = old / name, new / name
+
+    def differing(problem: str) -> Verdict:
+        return Verdict(str(rewritten), [Difference("file", problem)])
+
+    if not os.path.lexists(rewritten):
+        return differing("it is missing")
+    if not os.path.lexists(original):
+        return differing("the original tree has no such file")
+    try:
+        with reading(rewritten):
+            if stat.S_IFMT(original.lstat().st_mode) != stat.S_IFMT(rewritten.lstat().st_mode):
+                return differing("it is another kind of file than the original")
+            if original.is_symlink() and original.readlink() != rewritten.readlink():
+                return differing("the link leads elsewhere")
+            is_regular = original.is_file() and not original.is_symlink()
+            if not is_regular or filecmp.cmp(original, rewritten, shallow=False):
+                return Verdict(str(rewritten), skipped=True)
+        if not _holds_code(original):
+            return differing("it differs, and the original is not kernel code")
+        return compare(original, rewritten, patterns)
+    except BadInput as error:
+        return Verdict(str(rewritten), error=str(error))

@@ -1,0 +1,48 @@
+"""Code that behaves the same can still be in the wrong place."""
+
+from bulkhead_verify.check.edits import Edits
+
+_PAGE_BITS = 21
+# The kernel runs copies of these elsewhere, or compares interrupted addresses with them.
+_PINNED_RANGES = (
+    ("ftrace_caller", "ftrace_caller_end"),
+    ("ftrace_regs_caller", "ftrace_regs_caller_end"),
+    ("repeat_nmi", "end_repeat_nmi"),
+    ("entry_SYSCALL_64", "entry_SYSCALL_64_safe_stack"),
+    ("entry_SYSCALL_compat", "entry_SYSCALL_compat_safe_stack"),
+    ("entry_SYSRETQ_unsafe_stack", "entry_SYSRETQ_end"),
+    ("entry_SYSRETL_compat_unsafe_stack", "entry_SYSRETL_compat_end"),
+    ("entry_SYSENTER_compat", "__end_entry_SYSENTER_compat"),
+)
+_PINNED_FUNCTIONS = frozenset(
+    ("relocate_kernel", "identity_mapped", "swap_pages", "core_restore_code", "__enc_copy")
+) | {"native_irq_return_iret", "asm_load_gs_index", "int3_selftest_ip"}
+_NOT_64_BIT = frozenset(("pvh_start_xen", "verify_cpu"))
+
+
+def objection(edits: Edits, entry: int, addresses: set[int]) -> str | None:
+    """Why code that is entered at `entry` may not run at `addresses`."""
+    program, span = edits.new.program, edits.span_of(entry) or range(0)
+    elsewhere = sorted(address for address in addresses if address not in span)
+    for address in elsewhere:
+        home = program.code_at(address)
+        if home and home is not program.code_at(entry) and home.section.name != ".text":
+            return f"its new code lies in {home.section.name}, which may be freed first"
+    if not program.elf.is_image:
+        return None
+
+    symbols, names = edits.old.program.symbols.by_name, edits.old.program.function_names(entry)
+
+    def between(first: str, last: str) -> bool:
+        return first in symbols and last in symbols and symbols[first] <= entry < symbols[last]
+
+    if not _NOT_64_BIT.isdisjoint(names):
+        return "this code also runs in 32-bit mode, which is not modelled"
+    pinned = not _PINNED_FUNCTIONS.isdisjoint(names) or any(between(*r) for r in _PINNED_RANGES)
+    if pinned and elsewhere:
+        return "the kernel copies this code or compares addresses with it, so none of it may move"
+    if between("__entry_text_start", "__entry_text_end"):
+        first, last = (symbols[f"__entry_text_{end}"] >> _PAGE_BITS for end in ("start", "end"))
+        if any(not first <= address >> _PAGE_BITS <= last for address in elsewhere):
+            return "entry code leaves the pages that are mapped under the user's page tables"
+    return None

@@ -1,0 +1,122 @@
+"""Compare one rewritten file with its original."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bulkhead_verify.check import gates, structure, unwind, wrapping
+from bulkhead_verify.check.behaviour import Behaviour
+from bulkhead_verify.check.edits import Edits
+from bulkhead_verify.check.elf import Elf
+from bulkhead_verify.check.gates import Examination, Gate
+from bulkhead_verify.check.patching import Text
+from bulkhead_verify.check.placement import Placement, placements, slid_fields
+from bulkhead_verify.check.program import Program, Symbols
+from bulkhead_verify.check.rescan import Rescan
+from bulkhead_verify.check.run import Side
+from bulkhead_verify.check.tables import Tables
+from bulkhead_verify.check.unwind import Unwind
+from bulkhead_verify.check.verdict import Difference, Unsound, Verdict
+from bulkhead_verify.errors import BadInput
+from bulkhead_verify.unpack import unpack
+
+
+def compare(original: Path, rewritten: Path, patterns: tuple[str, ...]) -> Verdict:
+    verdict = Verdict(str(rewritten))
+    try:
+        _Comparison(original, rewritten, verdict).run(patterns)
+    except Unsound as unsound:
+        verdict.differences.append(unsound.difference)
+    verdict.differences = list(dict.fromkeys(verdict.differences))
+    return verdict
+
+
+@contextmanager
+def reading(path: Path, *, is_original: bool = False) -> Iterator[None]:
+    """Name the file in an error. What would be a difference is bad input in an original."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"{path}: cannot read it: {error.strerror}; check the path") from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    except Unsound as unsound:
+        if is_original:
+            raise BadInput(f"{path}: {unsound.difference}; get an intact copy") from None
+        raise
+
+
+class _Comparison:
+    def __init__(self, original: Path, rewritten: Path, verdict: Verdict) -> None:
+        self._original, self._rewritten, self._verdict = original, rewritten, verdict
+        self._found = verdict.differences
+        with reading(original, is_original=True):
+            before = unpack(original.read_bytes())
+            self._old = Elf(before.elf)
+            if self._old.is_image:
+                slid_fields(self._old)
+        with reading(rewritten):
+            stored = rewritten.read_bytes()
+            after = unpack(stored)
+            self._new = Elf(after.elf)
+        self._found += wrapping.check(before, after, stored)
+
+    def run(self, patterns: tuple[str, ...]) -> None:
+        if unplaceable := list(structure.check_headers(self._old, self._new)):
+            self._found += unplaceable
+            return
+        with reading(self._rewritten):
+            self._found += structure.check_unloaded(self._old, self._new)
+        first, *others = placements(self._old, self._new)
+        edits, found_gates = self._compare_placed(first, seed=0)
+        self._verdict.edits, self._verdict.gates = len(edits.entries), len(found_gates)
+        elsewhere = None
+        for placement in others if not self._found else ():
+            with self._blamed_on_loading():
+                elsewhere = self._compare_placed(placement, seed=100)[0].new
+        if not self._found:
+            rescan = Rescan(edits, found_gates)
+            self._found += rescan.differences(patterns, None if self._old.is_image else elsewhere)
+            self._verdict.sequences_left = rescan.left
+
+    def _compare_placed(self, placement: Placement, seed: int) -> tuple[Edits, dict[int, Gate]]:
+        with reading(self._original, is_original=True):
+            symbols = Symbols.of(self._old, placement)
+            program = Program(self._old, placement, symbols)
+            old = Text(program, Tables(program))
+            old_unwind = Unwind(old)
+        with reading(self._rewritten):
+            # kallsyms is data, which may not change.
+            symbols = Symbols.of(self._new, placement) if len(self._new.symbols) else symbols
+            program = Program(self._new, placement, symbols)
+            new = Text(program, Tables(program, like=old.tables))
+        new_unwind = Unwind(new)
+        self._found += structure.check_data(old, new)
+        edits = Edits(old, new)
+        self._found += unwind.check_untouched(edits, old_unwind, new_unwind)
+
+        old_side = Side(old, old_unwind, _gates(old, old_unwind))
+        new_side = Side(new, new_unwind, _gates(new, new_unwind, required_in=edits))
+        behaviour = Behaviour(edits, old_side, new_side, seed)
+        self._found += behaviour.differences()
+        self._verdict.runs += behaviour.runs
+        return edits, new_side.gates
+
+    @contextmanager
+    def _blamed_on_loading(self) -> Iterator[None]:
+        """The first placement was fine, so what is wrong in the second lies in a relocation."""
+        try:
+            yield
+        except Unsound as unsound:
+            self._found.append(unsound.difference)
+        cause = "at another KASLR slide" if self._old.is_image else "at another load address"
+        self._found[:] = [Difference(d.place, f"{cause}, {d.problem}") for d in self._found]
+
+
+def _gates(text: Text, orc: Unwind, required_in: Edits | None = None) -> dict[int, Gate]:
+    """In untouched code, the mark without the behaviour is simply no gate."""
+    found = {}
+    for start in gates.starts(text):
+        with suppress(*() if required_in and start in required_in else (Unsound,)):
+            found[start] = Examination(text, orc, start).gate()
+    return found

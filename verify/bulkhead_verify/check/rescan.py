@@ -1,0 +1,106 @@
+"""Search the rewritten file afresh, and ask of each sequence left why it may stay."""
+
+import tomllib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from bulkhead_verify.check import forms, tables
+from bulkhead_verify.check.edits import Edits
+from bulkhead_verify.check.forms import Hit
+from bulkhead_verify.check.gates import Gate
+from bulkhead_verify.check.patching import Text
+from bulkhead_verify.check.program import Program
+from bulkhead_verify.check.verdict import Difference
+
+IN_GATE = "in gates"
+BOOT_PATCHED = "in calls to __fentry__, which are patched at boot"
+ALLOWED = "intended and on the allow-list"
+UNGATED = "intended and unchanged, in files without gates"
+
+
+class Rescan:
+    def __init__(self, edits: Edits, gates: dict[int, Gate]) -> None:
+        self._edits, self._program = edits, edits.new.program
+        self._gated = {g.instruction.address + g.instruction.opcode_offset for g in gates.values()}
+        self.left: Counter[str] = Counter()
+
+    def differences(self, patterns: tuple[str, ...], elsewhere: Text | None) -> Iterator[Difference]:
+        """`elsewhere` is a module in its other placement: what differs there depends on loading."""
+        hits = list(forms.hits(self._edits.new, patterns))
+        if elsewhere and hits:
+            fixed = {_identity(elsewhere.program, hit) for hit in forms.hits(elsewhere, patterns)}
+            hits = [hit for hit in hits if _identity(self._program, hit) in fixed]
+        reasons: dict[int, str] = {}
+        intended: dict[int, Hit] = {}
+        for hit in hits:
+            if hit.address in self._gated:
+                reasons[hit.address] = IN_GATE
+            elif self._is_boot_patched(hit):
+                reasons[hit.address] = BOOT_PATCHED
+            elif self._is_intended(hit):
+                intended[hit.stored_at] = hit  # The last form of a replacement names its site.
+            elif hit.address not in reasons:
+                reasons[hit.address] = ""
+                problem = f"a {hit.pattern} sequence ({hit.raw.hex(' ')}) is left {hit.form}"
+                yield Difference(self._program.place(hit.address), problem)
+        self.left.update(filter(None, reasons.values()))
+
+        unlisted = _not_allowed(self._edits.old.program, list(intended.values()))
+        self.left.update([ALLOWED] * (len(intended) - len(unlisted)))
+        if not self._gated:
+            self.left.update([UNGATED] * len(unlisted))
+            return
+        for hit in unlisted:
+            problem = f"an intended {hit.pattern} is neither in a gate nor on the allow-list"
+            yield Difference(self._program.place(hit.address), problem)
+
+    def _is_boot_patched(self, hit: Hit) -> bool:
+        marks = self._edits.new.tables.marks(hit.address - 4, hit.address)
+        return hit.form != "with ftrace's no-op" and any(m.table == tables.FTRACE for m in marks)
+
+    def _is_intended(self, hit: Hit) -> bool:
+        """The original has this very instruction here, with its opcode at the sequence."""
+        instruction = self._edits.listing.holding(hit.stored_at)
+        return (
+            instruction is not None
+            and instruction.address + instruction.opcode_offset == hit.stored_at
+            and instruction.raw[instruction.opcode_offset :].startswith(hit.raw)
+            and self._program.read(instruction.address, len(instruction.raw)) == instruction.raw
+        )
+
+
+def _identity(program: Program, hit: Hit) -> tuple[int, int, bytes]:
+    segment = program.code_at(hit.address)
+    return (segment.section.index, hit.address - segment.start, hit.raw) if segment else (0, 0, b"")
+
+
+@cache
+def _allow_list() -> list[dict[str, Any]]:
+    source = files("bulkhead_verify").joinpath("data/patterns/allow.toml").read_text()
+    return list(tomllib.loads(source)["allow"])
+
+
+def _not_allowed(program: Program, hits: list[Hit]) -> list[Hit]:
+    module = _in_tree_name(program)
+    entries = [e for e in _allow_list() if program.elf.is_image or e.get("module", "") == module]
+    groups: dict[tuple[int | None, str], list[Hit]] = defaultdict(list)
+    for hit in hits:
+        names = set(program.function_names(hit.address))
+        owner = next((n for n, entry in enumerate(entries) if names & set(entry["symbols"])), None)
+        groups[owner, hit.pattern].append(hit)
+    return [
+        hit
+        for (owner, pattern), group in groups.items()
+        if owner is None or len(group) > entries[owner]["counts"].get(pattern, 0)
+        for hit in group
+    ]
+
+
+def _in_tree_name(program: Program) -> str | None:
+    section = program.elf.find(".modinfo")
+    fields = program.elf.content(section).decode("latin-1").split("\0") if section else []
+    names = [field.removeprefix("name=") for field in fields if field.startswith("name=")]
+    return names[0] if names and "intree=Y" in fields else None

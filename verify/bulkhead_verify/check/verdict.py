@@ -1,0 +1,37 @@
+"""What a comparison finds."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Difference:
+    place: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.problem}"
+
+
+class Unsound(Exception):
+    """The kernel would reject or mangle this. In a rewritten file, that is a difference."""
+
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(place, problem)
+        self.difference = Difference(place, problem)
+
+
+@dataclass
+class Verdict:
+    """On one pair of files."""
+
+    path: str
+    differences: list[Difference] = field(default_factory=list)
+    error: str | None = None
+    skipped: bool = False
+    """The two are the same byte for byte, in a tree, and were not opened."""
+    edits: int = 0
+    runs: int = 0
+    gates: int = 0
+    sequences_left: Counter[str] = field(default_factory=Counter)
+    """By the reason that each may stay."""
