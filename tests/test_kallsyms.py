@@ -5,6 +5,7 @@ from itertools import accumulate
 import pytest
 
 from bulkhead_rewrite.formats import kallsyms
+from bulkhead_rewrite.formats.elf import string_at
 from support import byte_search
 
 BASE = 0xFFFF_FFFF_8100_0000
@@ -56,6 +57,10 @@ def tables(symbols, *, order, absolute_per_cpu):
     return noise + b"".join(parts[p] + bytes(-len(parts[p]) % 8) for p in order.split()) + noise
 
 
+def names(found):
+    return [string_at(found.text, offset) for offset in found.name_offsets.tolist()]
+
+
 ORDERS = [
     "offsets base count names markers tokens index",
     "offsets base count names markers seqs tokens index",
@@ -69,7 +74,7 @@ ORDERS = [
 def test_every_layout_is_decoded(order, absolute_per_cpu, count):
     symbols = some_symbols(count, per_cpu=3 if absolute_per_cpu else 0)
     found = kallsyms.decode(tables(symbols, order=order, absolute_per_cpu=absolute_per_cpu), RODATA)
-    assert list(zip(found.addresses.tolist(), found.types.decode(), found.names, strict=True)) == (
+    assert list(zip(found.addresses.tolist(), found.types.decode(), names(found), strict=True)) == (
         symbols
     )
 
@@ -94,14 +99,14 @@ def test_damage_gives_no_table_or_a_whole_one():
         damaged = bytearray(good)
         damaged[rng.randrange(4096, len(good) - 4096)] = rng.randrange(256)
         if found := kallsyms.decode(bytes(damaged), RODATA):
-            assert len(found.names) == len(found.types) == len(found.addresses)
+            assert len(names(found)) == len(found.types) == len(found.addresses)
 
 
 def test_a_stock_kernel_agrees_with_its_own_export_table(kernel):
     elf = byte_search.unpacked(kernel.image.read_bytes())
     places = {name: (address, content) for name, _, address, content in byte_search.sections(elf)}
     found = kallsyms.decode(places[".rodata"][1], places[".rodata"][0])
-    symbols = set(zip(found.names, found.addresses.tolist(), strict=True))
+    symbols = set(zip(names(found), found.addresses.tolist(), strict=True))
 
     text_start, text = places[".text"]
     strings_start, strings = places["__ksymtab_strings"]

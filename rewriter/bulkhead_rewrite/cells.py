@@ -20,9 +20,14 @@ ANY = 272  # may complete any sequence, but is not taken to start one
 OPAQUE = 273  # cannot be foreseen, so matches nothing; reports count these instead
 CELL_CODES = 274
 
+# Bulk searches stand for all slides at once with these, where exact ones use a `bytes`.
+SLIDING_THIRD = CELL_CODES  # plus n: byte 2 of a sliding field, whose low five bits are n
+SLIDING_TOP = SLIDING_THIRD + 32  # plus n: byte 3, which is n or up to TOP_STEPS - 1 more
+
 SLIDE_STEP = 2 << 20
 SLIDE_COUNT = 512
 SLIDES = np.arange(SLIDE_COUNT, dtype=np.int64) * SLIDE_STEP
+TOP_STEPS = ((SLIDE_COUNT - 1) * SLIDE_STEP >> 24) + 2  # a carry included
 
 
 def little_endian(value: int, size: int) -> bytes:
@@ -44,10 +49,9 @@ def unsigned(value: int, size: int = 8) -> int:
     return value & ((1 << 8 * size) - 1)
 
 
-def byte_columns(values: Addresses, size: int = 4) -> CellMatrix:
-    """One row of little-endian bytes for each value."""
-    as_bytes = np.ascontiguousarray(values, "<i8").view(np.uint8).reshape(-1, 8)
-    return as_bytes[:, :size].astype(np.uint16)
+def byte_columns(values: Addresses) -> CellMatrix:
+    """One row of four little-endian bytes for each value."""
+    return values.astype("<i4").view(np.uint8).reshape(-1, 4).astype(np.uint16)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """A program and its tables with pending changes. The audit reads one that has none."""
 
 from dataclasses import replace
+from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ from .tables.table import Entry, Table
 PAGE = 256  # of the copy-on-write store
 LONGEST_FIXUP = 8
 
+_ADDRESS, _SITE = attrgetter("address"), attrgetter("site")
+
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -28,19 +31,16 @@ class Draft:
         self.journal: Journal = []
         self.pages: dict[int, bytes] = {}
         self.ends = {region: region.end for region in program.code}
-        self.fixups = Overlay(
-            program.fixup_addresses,
-            lambda index: Fixup(*program.fixups[index].item()),
-            attrgetter("address"),
-            self.journal,
-        )
+        self.fixups = Overlay(program.fixups.address, program.fixups.at, _ADDRESS, self.journal)
         self.entries: dict[Table, Overlay[Entry]] = {
-            table: Overlay(table.sites, table.entry, attrgetter("site"), self.journal)
-            for table in tables.all
+            table: Overlay(table.sites, table.entry, _SITE, self.journal) for table in tables.all
         }
         self.counted: dict[int, bool] = {}  # functions that gained or lost all counted calls
         self.grown: list[tuple[int, int]] = []  # code that now extends into its padding
-        self.unwind = Unwind(tables.orc, self.journal)
+
+    @cached_property
+    def unwind(self) -> Unwind:
+        return Unwind(self.tables.orc, self.journal)
 
     def checkpoint(self) -> int:
         return len(self.journal)

@@ -2,31 +2,17 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .cells import (
-    ANY,
-    CELL_CODES,
-    LOW_NIBBLE,
-    SLIDE_STEP,
-    SLIDES,
-    Addresses,
-    CellMatrix,
-    byte_columns,
-)
+from .cells import ANY, CELL_CODES, LOW_NIBBLE
 from .errors import InputError
 
 DATA = Path(__file__).parent / "data"
 DATA_VERSION = 1
-
-_TOP_STEPS = np.arange((SLIDES[-1] >> 24) + 2)  # what a slide can add to byte 3, carry included
 
 
 @dataclass(frozen=True)
@@ -37,7 +23,7 @@ class Encoding:
     accepts: tuple[bytes, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PatternSet:
     profiles: tuple[str, ...]
     names: tuple[str, ...]
@@ -53,65 +39,8 @@ class PatternSet:
         return bytes(b for b in range(256) if any(e.accepts[0][b] for e in self.encodings))
 
     @cached_property
-    def _first_pairs(self) -> NDArray[np.bool_]:
-        pairs = np.zeros((CELL_CODES, CELL_CODES), bool)
-        for encoding in self.encodings:
-            first, second = (np.frombuffer(accepts, bool) for accepts in encoding.accepts[:2])
-            pairs |= np.outer(first, second)
-        return pairs
-
-    def search(self, cells: NDArray[Any]) -> Iterator[tuple[Encoding, Addresses]]:
-        """Every offset in a flat array of bytes or cell codes at which an encoding matches."""
-        starts = np.concatenate([np.flatnonzero(cells[:-1] == b) for b in self.first_bytes])
-        starts = starts[self._first_pairs[cells[starts], cells[starts + 1]]]
-        if not len(starts):
-            return
-        for encoding in self.encodings:
-            found = starts[starts + len(encoding.accepts) <= len(cells)]
-            for position, accepts in enumerate(encoding.accepts):
-                found = found[np.frombuffer(accepts, bool)[cells[found + position]]]
-            if len(found):
-                yield encoding, found
-
-    def suspect_rows(self, *columns: CellMatrix, starts: int | None = None) -> Addresses:
-        """The rows in which a sequence could start, whatever follows them.
-
-        The blocks of `columns` stand side by side; one with a single row applies to all.
-        With `starts`, only that many leading columns count as a start.
-        """
-        width = sum(block.shape[1] for block in columns) + self.reach
-        rows = np.full((len(columns[0]), width), ANY, np.uint16)
-        filled = 0
-        for block in columns:
-            rows[:, filled : filled + block.shape[1]] = block
-            filled += block.shape[1]
-        found = [at[at % width < (starts or width)] // width for _, at in self.search(rows.ravel())]
-        return np.concatenate(found) if found else np.empty(0, np.int64)
-
-    def suspect_slides(
-        self, before: CellMatrix, values: Addresses, direction: int, after: CellMatrix
-    ) -> Addresses:
-        """The rows in which a sequence could touch a 32-bit value that moves with the slide.
-
-        A slide gives byte 2 one of eight values and byte 3 one of 65, which is far fewer
-        combinations than there are slides once byte 2 has been tried alone.
-        """
-        before, after = (np.broadcast_to(m, (len(values), m.shape[1])) for m in (before, after))
-        stored = byte_columns(values)
-        found = []
-        for high_bits in range(0, 256, SLIDE_STEP >> 16):
-            third = (stored[:, 2:3] % (SLIDE_STEP >> 16) + high_bits).astype(np.uint16)
-            rows = np.unique(self.suspect_rows(before, stored[:, :2], third))
-            rows, steps = np.repeat(rows, len(_TOP_STEPS)), np.tile(_TOP_STEPS, len(rows))
-            top = ((stored[rows, 3] + direction * steps) & 255).astype(np.uint16)[:, None]
-            slid = (before[rows], stored[rows, :2], third[rows], top, after[rows])
-            found.append(rows[self.suspect_rows(*slid, starts=before.shape[1] + 3)])
-        for byte in self.first_bytes:
-            distance = direction * (byte - stored[:, 3].astype(np.int64)) & 255
-            rows = np.flatnonzero(distance < len(_TOP_STEPS))
-            top = np.full((len(rows), 1), byte, np.uint16)
-            found.append(rows[self.suspect_rows(top, after[rows], starts=1)])
-        return np.unique(np.concatenate(found))
+    def starting_with(self) -> dict[int, list[Encoding]]:
+        return {b: [e for e in self.encodings if e.accepts[0][b]] for b in self.first_bytes}
 
 
 def select(profiles: Sequence[str], only: Sequence[str] = ()) -> PatternSet:

@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bulkhead_rewrite import engine, patterns
+from bulkhead_rewrite.scan.suspects import Suspects
+from bulkhead_rewrite.sieve import sieve_for
 from bulkhead_rewrite.tables import KINDS
 from support import judge
 from support.instruction_forms import SEQUENCES
@@ -50,7 +52,7 @@ def test_suspect_slides(seed, direction, profile):
 
     dirty = {index for index, pair in enumerate(zip(rows, values, strict=True)) if is_dirty(*pair)}
     cells = np.array([list(row) for row in rows], np.uint16)
-    suspects = patterns.select([profile]).suspect_slides(
+    suspects = sieve_for(patterns.select([profile])).suspect_slides(
         cells[:, :REACH], np.array(values), direction, cells[:, -REACH:]
     )
     assert dirty
@@ -64,8 +66,8 @@ def as_bytes(data: bytes) -> str:
 
 # {far} is a random 32-bit distance, and {near} an 8-bit one.
 SITES = [
-    "listed __jump_table, .long 0f + {far} - ., 0, 0; nop5; 0:",
-    "listed __jump_table, .long 0f + {near} - ., 0, 0; xchg %ax, %ax; 0:",
+    "listed __jump_table, .long 7f + {far} - ., 0, 0; nop5; 7:",
+    "listed __jump_table, .long 7f + {near} - ., 0, 0; xchg %ax, %ax; 7:",
     "listed .static_call_sites, .long 0; .byte 0xe8; .long 0; .byte 0xe9; .long {far} - 5",
     "listed .return_sites; .byte 0xe9; .long {far}",
     "listed .retpoline_sites; call __x86_indirect_thunk_rax",
@@ -78,6 +80,9 @@ SITES = [
     "absolute .parainstructions, .quad 6 << 8; call *pv_ops(%rip)",
     'alternative 14, ".nops 2; nop", "{noise}"',
     'alternative 14, "not %rax", "call f"',
+    'alternative 14, "not %rax", ".byte 0xe8; .long {far}"',
+    'alternative 14, "not %rax", ".byte 0xe9; .long {far}"',
+    'alternative 14, "{noise} nop; nop", "{noise} nop; nop"',
     "movq $f + ({far} & 0xffffff), %rax",
     "movq $f + ({far} & 0xffffff), f + ({far} & 0xfffff)",
     'alternative 14, "movq $f + ({far} & 0xffffff), %rax; nop; nop", "{noise}"',
@@ -117,7 +122,7 @@ def missed(data: bytes, profile: str) -> tuple[set, set]:
     return everything - {(hit.start, hit.pattern, hit.origin) for hit, _ in audit.hits}, everything
 
 
-@seeded(30)
+@seeded(60)
 @given(st.integers(0, 1 << 32), st.sampled_from([boot_image, module]), either_profile)
 def test_the_suspects_of_every_table(seed, build, profile):
     lost, everything = missed(build(crowded_sites(random.Random(seed))), profile)
@@ -128,8 +133,13 @@ def test_the_suspects_of_every_table(seed, build, profile):
 @pytest.mark.parametrize("name", ["__jump_table", ".altinstructions", ".call_sites"])
 def test_control_a_table_that_suspects_nothing_is_noticed(name, monkeypatch):
     (kind,) = (kind for kind in KINDS if kind.name == name)
-    monkeypatch.setattr(kind, "suspects", lambda *_: np.empty(0, np.int64))
-    assert any(missed(image(crowded_sites(random.Random(s))), "strict")[0] for s in range(5))
+    monkeypatch.setattr(kind, "suspects", lambda *_: [])
+    assert any(missed(image(crowded_sites(random.Random(s))), "strict")[0] for s in range(40))
+
+
+def test_control_ignoring_openings_is_noticed(monkeypatch):
+    monkeypatch.setattr(Suspects, "_openings_that_change", lambda *_: [])
+    assert any(missed(image(crowded_sites(random.Random(s))), "strict")[0] for s in range(40))
 
 
 def test_a_sequence_across_two_sliding_fields():

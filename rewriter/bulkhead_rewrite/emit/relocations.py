@@ -8,6 +8,7 @@ from ..draft import Draft
 from ..formats import elf
 from ..formats.elf import Section
 from ..formats.elf_writer import ElfWriter
+from ..program.fixups import Fixups
 from ..program.program import Program, Region
 from ..tables.table import Pointer
 
@@ -21,7 +22,7 @@ class Relocations:
         self._changed: dict[int, dict[int, Record | None]] = {}  # by RELA section, then by row
         self._added: dict[int, list[Record]] = {}
         self._listings: dict[Region, Section] = {}
-        self._by_address: dict[Region, dict[int, tuple[int, int]]] = {}
+        self._listed: dict[Region, Fixups] = {}
 
     def follow_code(self, draft: Draft) -> None:
         for fixup in draft.fixups.removed:
@@ -40,11 +41,11 @@ class Relocations:
 
     def point(self, region: Region, field: int, pointer: Pointer, target: int) -> None:
         """Make the relocation for a table's field, if it needs one, lead to a code address."""
-        if region not in self._by_address:
-            listed = self.program.relocations_of(region)
-            places = zip(listed["section"].tolist(), listed["row"].tolist(), strict=True)
-            self._by_address[region] = dict(zip(listed["address"].tolist(), places, strict=True))
-        place = self._by_address[region].get(field)
+        if region not in self._listed:
+            self._listed[region] = self.program.relocations_of(region)
+        listed = self._listed[region]
+        index = int(listed.address.searchsorted(field))
+        place = listed.at(index) if field in listed.address[index : index + 1] else None
         if self.program.is_image and not place:
             return
         symbol = self.program.anchor_symbol(self.program.region_at(target))
@@ -53,7 +54,7 @@ class Relocations:
         addend = target - int(self.program.symbol_values[symbol])
         record = (self._offset(region, field), type, symbol, addend)
         if place:
-            self._changed.setdefault(place[0], {})[place[1]] = record
+            self._changed.setdefault(place.section, {})[place.row] = record
         else:
             self._add(region, record)
 

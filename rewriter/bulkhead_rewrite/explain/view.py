@@ -34,7 +34,7 @@ class View:
     @classmethod
     def of(cls, data: bytes) -> "View":
         program = load(data)
-        return cls(program, Tables.read(program))
+        return cls(program, Tables(program))
 
     def span_of(self, item: Finding | Edit) -> Span:
         region = self.program.region_named(item.section)

@@ -1,9 +1,9 @@
 """Reading x86-64 ELF files, with every offset checked against the file's size."""
 
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,9 +42,8 @@ _MACHINES = {3: "32-bit x86", 8: "MIPS", 21: "PowerPC", 22: "s390", 40: "Arm", 1
 _GET_A_COPY = "get a fresh copy"
 
 
-@dataclass(frozen=True)
-class Section:
-    index: int
+class Section(NamedTuple):
+    index: int  # type: ignore[assignment]  # hides tuple.index, which nobody needs
     name: str
     name_offset: int
     type: int
@@ -86,11 +85,13 @@ class Elf:
         segments = PROGRAM_HEADER.iter_unpack(data[phoff : phoff + phnum * PROGRAM_HEADER.size])
         self.segments_end: int = max((s[2] + s[5] for s in segments), default=0)
         self._need(0, self.segments_end, "the last segment")
-        self.end: int = max(
-            shoff + shnum * shentsize,
-            self.segments_end,
-            *(s.offset + s.stored_size for s in self.sections if s.stored_size),
-        )
+
+    @cached_property
+    def end(self) -> int:
+        """Where the last thing that the headers describe ends."""
+        headers_end: int = self.header[6] + len(self.sections) * SECTION_HEADER.size
+        stored = (s.offset + s.size for s in self.sections if s.stored_size)
+        return max(headers_end, self.segments_end, *stored)
 
     def find(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
@@ -121,23 +122,33 @@ class Elf:
         """The RELA sections that apply to each section, by the latter's index."""
         found: dict[int, list[Section]] = {}
         for section in self.sections:
-            if section.type == SHT_REL:
+            kind = section.type
+            if kind == SHT_REL:
                 raise InputError(f"{section.name} is a REL section; x86-64 kernels take only RELA")
-            if section.type == SHT_RELA and section.info:
+            if kind == SHT_RELA and section.info and section.index:
                 if section.info >= len(self.sections):
                     raise InputError(f"{section.name} applies to no section; {_GET_A_COPY}")
                 found.setdefault(section.info, []).append(section)
         return found
 
-    def relocations(self, section: Section) -> NDArray[Any]:
-        records = self._records(section, RELA)
-        if len(records) and records["symbol"].max() >= len(self.symbols):
-            raise InputError(f"{section.name} names a symbol that does not exist; {_GET_A_COPY}")
+    def relocations(self, sections: Sequence[Section]) -> NDArray[Any]:
+        """The records of several RELA sections, end to end."""
+        view = memoryview(self.data)
+        for section in sections:
+            _check_whole(section, RELA)
+        records = np.frombuffer(
+            b"".join([view[s.offset : s.offset + s.size] for s in sections]), RELA
+        )
+        if np.count_nonzero(records["symbol"] >= len(self.symbols)):
+            names = (s.name for s in sections if self._names_no_symbol(s))
+            raise InputError(f"{next(names)} names a symbol that does not exist; {_GET_A_COPY}")
         return records
 
+    def _names_no_symbol(self, section: Section) -> bool:
+        return bool((self._records(section, RELA)["symbol"] >= len(self.symbols)).any())
+
     def _records(self, section: Section, record: np.dtype[Any]) -> NDArray[Any]:
-        if section.size % record.itemsize:
-            raise InputError(f"{section.name} ends inside an entry; {_GET_A_COPY}")
+        _check_whole(section, record)
         count = section.stored_size // record.itemsize
         return np.frombuffer(self.data, record, count, section.offset if count else 0)
 
@@ -145,12 +156,12 @@ class Elf:
         headers = list(SECTION_HEADER.iter_unpack(table))
         start, size = headers[self.names_index][4:6]
         self._need(start, size, "the section name table")
-        names = self.data[start : start + size]
-        sections = tuple(Section(i, string_at(names, h[0]), *h) for i, h in enumerate(headers))
+        names, file_size = self.data[start : start + size], len(self.data)
+        sections = [Section._make((i, string_at(names, h[0]), *h)) for i, h in enumerate(headers)]
         for section in sections:
-            if section.stored_size:
+            if section.offset + section.size > file_size and section.stored_size:
                 self._need(section.offset, section.size, f"section {section.name}")
-        return sections
+        return tuple(sections)
 
     def _need(self, offset: int, size: int, what: str) -> None:
         if offset + size > len(self.data):
@@ -163,6 +174,11 @@ class Elf:
 def string_at(table: bytes, offset: int) -> str:
     end = table.find(b"\0", offset)
     return table[offset : end if end >= 0 else None].decode("utf-8", "backslashreplace")
+
+
+def _check_whole(section: Section, record: np.dtype[Any]) -> None:
+    if section.size % record.itemsize:
+        raise InputError(f"{section.name} ends inside an entry; {_GET_A_COPY}")
 
 
 def _check_identity(data: bytes) -> None:

@@ -3,7 +3,6 @@
 Section and symbol indices never change, and neither does anything that a segment loads.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ class ElfWriter:
             raise InputError("too many sections to add another; link it with fewer")
         name_offset = self._add_string(self.sections[self.source.names_index], name)
         blank = Section(len(self.sections), name, name_offset, type, 0, 0, 0, 0, 0, 0, alignment, 0)
-        self.sections.append(replace(blank, **fields))  # type: ignore[arg-type]
+        self.sections.append(blank._replace(**fields))  # type: ignore[arg-type]
         return self.sections[-1]
 
     def add_symbol(self, name: str, info: int, shndx: int, value: int, size: int) -> int:
@@ -64,14 +63,14 @@ class ElfWriter:
                 continue
             _align(output, min(section.alignment, _MAX_FILE_ALIGNMENT))
             size = section.size if content is None else len(content)
-            placed[section.index] = replace(section, offset=len(output), size=size)
+            placed[section.index] = section._replace(offset=len(output), size=size)
             output += source.content(section) if content is None else content
         _align(output, 8)
         header = list(source.header)
         header[6], header[12] = len(output), len(placed)  # e_shoff, e_shnum
         elf.FILE_HEADER.pack_into(output, 0, *header)
         for section in placed:
-            output += elf.SECTION_HEADER.pack(*list(vars(section).values())[2:])
+            output += elf.SECTION_HEADER.pack(*section[2:])
         return bytes(output)
 
     def _add_string(self, table: Section, text: str) -> int:

@@ -38,7 +38,8 @@ class Kallsyms:
 
     addresses: NDArray[np.uint64]
     types: bytes  # one nm letter each
-    names: list[str]
+    text: bytes  # every name, with a NUL after it
+    name_offsets: NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,8 +171,8 @@ def _addresses(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | No
     return addresses if (addresses[1:] >= addresses[:-1]).all() else None
 
 
-def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, list[str]] | None:
-    """Replace every token number by its text in one gather, then cut the text into names."""
+def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, bytes, NDArray[np.int32]] | None:
+    """Replace every token number by its text in one gather."""
     lengths = tokens.lengths.take(names.stream)
     lengths[names.starts] = 0
     lengths[names.starts[names.stream[names.starts] >= 0x80] + 1] = 0
@@ -186,4 +187,4 @@ def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, list[str]] | None:
         return None
     types = text[letters].tobytes()
     text[letters] = 0
-    return types, text.tobytes().decode("latin-1").split("\0")[1:]
+    return types, text.tobytes() + b"\0", letters + 1

@@ -108,7 +108,8 @@ def _return_sites(editor: Editor, table: Returns, state: int) -> Iterator[Unit]:
     low, high = (
         editor.program.kernel_symbol(f"__noinstr_text_{end}") or 0 for end in ("start", "end")
     )
-    for site in sorted(table.sites[table.live].tolist(), key=lambda site: not low <= site < high):
+    sites = table.sites[table.live]
+    for site in sites[((sites < low) | (sites >= high)).argsort(kind="stable")].data:
         if editor.program.is_image and editor.program.region_at(site).lifetime != "resident":
             continue
         unit = editor.unit_at(site)

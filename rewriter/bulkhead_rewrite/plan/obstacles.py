@@ -1,8 +1,10 @@
 """The reasons to leave code alone. When unsure, these say no."""
 
+import fnmatch
+import re
 from collections.abc import Container
-from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import NamedTuple
 
 from iced_x86 import Code, FlowControl, Instruction, Mnemonic, OpKind, RegisterExt
 
@@ -27,6 +29,15 @@ _IMMOVABLE_NAMES = """
 """
 _IMMOVABLE = frozenset(getattr(Mnemonic, name) for name in _IMMOVABLE_NAMES.split())
 _UNTHUNKED = (FlowControl.RETURN, FlowControl.INDIRECT_BRANCH)
+
+
+class _Fragile(NamedTuple):
+    """A rule of patterns/fragile.toml."""
+
+    symbols: re.Pattern[str]
+    ranges: list[tuple[int, int]]
+    allows_veneers: bool
+    reason: str
 
 
 class Obstacles:
@@ -155,18 +166,30 @@ class Obstacles:
             raise Impossible(reason)
 
     def fragile_reason(self, address: int, for_veneer: bool = False) -> str | None:
-        if not self.program.is_image:
-            return None
-        names = self.program.names_for(address)
-        for rule in load_data("fragile.toml")["code"]:
-            if for_veneer and rule.get("veneers"):
-                continue
-            ranges = (map(self.program.kernel_symbol, pair) for pair in rule.get("ranges", ()))
-            if any(low and high and low <= address <= high for low, high in ranges) or any(
-                fnmatchcase(name, glob) for name in names for glob in rule["symbols"]
+        names = self.program.names_for(address) if self._fragile else []
+        for rule in self._fragile:
+            if not (for_veneer and rule.allows_veneers) and (
+                any(low <= address <= high for low, high in rule.ranges)
+                or any(map(rule.symbols.match, names))
             ):
-                return str(rule["reason"])
+                return rule.reason
         return None
+
+    @cached_property
+    def _fragile(self) -> list[_Fragile]:
+        def resolved(pairs: list[list[str]]) -> list[tuple[int, int]]:
+            bounds = (map(self.program.kernel_symbol, pair) for pair in pairs)
+            return [(low, high) for low, high in bounds if low and high]
+
+        return [
+            _Fragile(
+                re.compile("|".join(map(fnmatch.translate, rule["symbols"])) or "(?!)"),
+                resolved(rule.get("ranges", [])),
+                rule.get("veneers", False),
+                rule["reason"],
+            )
+            for rule in (load_data("fragile.toml")["code"] if self.program.is_image else ())
+        ]
 
 
 def _stops(instruction: Instruction) -> bool:

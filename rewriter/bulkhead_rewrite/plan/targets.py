@@ -5,18 +5,21 @@ and pointers are collected from all bytes that look like them, without decoding.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 from iced_x86 import FlowControl, Instruction, OpKind
+from numpy.typing import NDArray
 
 from ..cells import Addresses, signed
 from ..formats import elf
 from ..program.fixups import NOWHERE
 from ..program.program import Program, Region
 from ..scan.listing import Block, Listing
-from ..tables import KINDS, Tables
+from ..sieve import CHUNK
+from ..tables import Tables, kind_named
 
 # Sections that hold ordinary data, or pointers to the starts of functions. Any other section
 # that names code may be a patch table that we do not know, so what it names stays as it is.
@@ -46,11 +49,19 @@ class _References:
     def __init__(self, pairs: list[tuple[Addresses, Addresses]]) -> None:
         targets, sources = (np.concatenate(side) for side in zip(*pairs, strict=True))
         order = np.argsort(targets)
-        self._targets, self._sources = targets[order], sources[order]
+        self._targets, self._sources = targets[order].data, sources[order].data
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
-        span = slice(*self._targets.searchsorted((start, end)).tolist())
-        return list(zip(self._targets[span].tolist(), self._sources[span].tolist(), strict=True))
+        first = bisect_left(self._targets, start)
+        rows = range(first, bisect_left(self._targets, end, first))
+        return [(self._targets[row], self._sources[row]) for row in rows]
+
+
+def _chunks(program: Program, region: Region) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """Pieces small enough for the cache, each with the first byte of the next."""
+    code = program.bytes_of(region)
+    for offset in range(0, len(code), CHUNK):
+        yield region.start + offset, code[offset : offset + CHUNK + 1]
 
 
 _NONE = (np.empty(0, np.int64),) * 2
@@ -65,8 +76,8 @@ class Targets:
 
     def between(self, start: int, end: int) -> list[tuple[int, int]]:
         """The targets in a range, each with the address that refers to it."""
-        symbols = self.program.symbols.addresses
-        named = symbols[slice(*symbols.searchsorted((start, end)).tolist())].tolist()
+        symbols = self.program.symbols.addresses.data
+        named = symbols[bisect_left(symbols, start) : bisect_left(symbols, end)]
         return [
             *self.branches_to(start, end),
             *self._addresses_taken.between(start, end),
@@ -77,7 +88,8 @@ class Targets:
         """The targets in a range that are known to be run, not merely pointed at."""
         found = [pair for pair in self._branches.between(start, end) if not self._is_phantom(*pair)]
         for block in self.blocks_around(start, end):
-            found += [pair for pair in self._short_branches_in(block) if start <= pair[0] < end]
+            short = self._short_branches_in(block)
+            found += short[bisect_left(short, (start,)) : bisect_left(short, (end,))]
         return found
 
     def is_operand(self, address: int) -> bool:
@@ -116,7 +128,7 @@ class Targets:
                 found = [
                     (signed(instruction.near_branch_target), start)
                     for start, instruction in zip(block.starts, block.instructions, strict=True)
-                    if instruction.len < 5 and is_branch(instruction)
+                    if instruction.op0_kind == OpKind.NEAR_BRANCH64 and instruction.len < 5
                 ]
             else:  # take any byte that could be one
                 code = self.program.read(block.start, block.end - block.start + 1)
@@ -124,21 +136,22 @@ class Targets:
                     (block.start + match.end() + 1 + signed(match[1][0], 1), NOWHERE)
                     for match in re.finditer(rb"[\x70-\x7f\xe0-\xe3\xeb](?=(.))", code, re.DOTALL)
                 ]
-            self._short_branches[block] = found
+            self._short_branches[block] = sorted(found)
         return self._short_branches[block]
 
     @cached_property
     def _branches(self) -> _References:
         pairs = [_NONE]
         for region in self.program.code:
-            code = self.program.bytes_of(region)
-            is_jcc = (code[:-1] == 0x0F) & (code[1:] & 0xF0 == 0x80)
-            is_xbegin = (code[:-1] == 0xC7) & (code[1:] == 0xF8)
-            fields = (
-                np.flatnonzero(code & 0xFE == 0xE8) + 1,
-                np.flatnonzero(is_jcc | is_xbegin) + 2,
-            )
-            pairs.append(self._rel32(region.start + np.concatenate(fields)))
+            for start, code in _chunks(self.program, region):
+                first, second = code[:-1], code[1:]
+                is_jcc = (first == 0x0F) & (second & 0xF0 == 0x80)
+                is_xbegin = (first == 0xC7) & (second == 0xF8)
+                fields = (
+                    (first & 0xFE == 0xE8).nonzero()[0] + 1,
+                    (is_jcc | is_xbegin).nonzero()[0] + 2,
+                )
+                pairs.append(self._rel32(start + np.concatenate(fields)))
         for table in self._tables.all:
             if table.branches_to_target:
                 pairs.append((table.targets, np.full_like(table.targets, NOWHERE)))
@@ -148,34 +161,32 @@ class Targets:
     def _addresses_taken(self) -> _References:
         program, pairs = self.program, [_NONE]
         for region in program.code:
-            code = program.bytes_of(region)
-            is_lea = (code[:-1] == 0x8D) & (code[1:] & 0xC7 == 0x05)
-            pairs.append(self._rel32(region.start + np.flatnonzero(is_lea) + 2))
-        fields = program.fixup_addresses
+            for start, code in _chunks(program, region):
+                is_lea = (code[:-1] == 0x8D) & (code[1:] & 0xC7 == 0x05)
+                pairs.append(self._rel32(start + is_lea.nonzero()[0] + 2))
+        fields = program.fixups.address
         if not program.is_image:
-            absolute = ~program.fixups["relative"]
-            pairs.append(self._in_code(program.fixups["target"][absolute], fields[absolute]))
-            pairs += [pair for region in self._data for pair in self._relocated_pointers(region)]
+            absolute = ~program.fixups.relative
+            pairs.append(self._in_code(program.fixups.target[absolute], fields[absolute]))
+            pairs += self._relocated_pointers(self._data)
             return _References(pairs)
         if len(fields):
-            fields = fields[program.fixups["slide"] > 0]
-            pairs.append(self._in_code(program.rel32_targets(fields) - fields - 4, fields))
+            fields = fields[program.fixups.slide > 0]
+            pairs.append(self._in_code(program.integers_at(fields, 4), fields))
         for region in self._data if len(fields) else (*self._data, *program.code):
             pairs += self._stored_pointers(region)
         return _References(pairs)
 
     @cached_property
     def _pinned(self) -> _References:
+        unknown = [region for region in self._data if not _PLAIN_DATA.match(region.section.name)]
+        if not self.program.is_image:
+            return _References([*self._relocated_pointers(unknown)])
         pairs = [_NONE]
-        for region in self._data:
-            if _PLAIN_DATA.match(region.section.name):
-                continue
-            if self.program.is_image:
-                fields = np.arange(region.start, region.end - 3, 4)
-                pairs += [self._in_code(self.program.rel32_targets(fields) - 4, fields)]
-                pairs += self._stored_pointers(region)
-            else:
-                pairs += self._relocated_pointers(region)
+        for region in unknown:
+            fields = np.arange(region.start, region.end - 3, 4)
+            pairs += [self._in_code(self.program.rel32_targets(fields) - 4, fields)]
+            pairs += self._stored_pointers(region)
         return _References(pairs)
 
     @cached_property
@@ -184,7 +195,7 @@ class Targets:
             region
             for region in self.program.regions
             if not region.section.is_code
-            and not any(kind.is_named(region.section.name) for kind in KINDS)
+            and not kind_named(region.section.name)
             and not region.section.name.startswith((".orc_", ".BTF"))
         ]
 
@@ -204,15 +215,17 @@ class Targets:
             index = np.flatnonzero((words >= low) & (words < high))
             yield self._in_code(words[index].astype(np.int64), region.start + phase + index * width)
 
-    def _relocated_pointers(self, region: Region) -> Iterator[tuple[Addresses, Addresses]]:
-        relocations = self.program.relocations_of(region)
-        yield self._in_code(relocations["target"], relocations["address"])
+    def _relocated_pointers(self, regions: list[Region]) -> Iterator[tuple[Addresses, Addresses]]:
+        relocations, in_code = self.program.relocations_of(*regions), self.program.fixups
+        yield self._in_code(relocations.target, relocations.address)
         # A position-independent switch table counts from its start, which some `lea` names.
-        relative = relocations[relocations["type"] == elf.R_X86_64_PC32]
-        bases = self.program.fixups["target"][self.program.fixups["relative"]] + 4
-        bases = np.unique(bases[(bases >= region.start) & (bases < region.end)])
-        if len(relative) and len(bases):
-            base = bases[np.maximum(np.searchsorted(bases, relative["address"], "right") - 1, 0)]
-            yield self._in_code(
-                relative["target"] - relative["address"] + base, relative["address"]
-            )
+        relative = relocations.records["type"] == elf.R_X86_64_PC32
+        all_fields, all_targets = relocations.address[relative], relocations.target[relative]
+        named = in_code.target[in_code.relative] + 4
+        for region in regions:
+            inside = slice(*all_fields.searchsorted((region.start, region.end)))
+            fields, targets = all_fields[inside], all_targets[inside]
+            if len(fields) and len(bases := named[(named >= region.start) & (named < region.end)]):
+                bases.sort()
+                base = bases[bases[1:].searchsorted(fields, "right")]
+                yield self._in_code(targets - fields + base, fields)

@@ -1,7 +1,10 @@
 """Fields in code that the linker, the module loader or the KASLR boot code fills in."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,22 +15,6 @@ from ..formats import elf
 from ..formats.elf import Elf, Section
 
 NOWHERE = 0  # the address of whatever this file does not define
-
-# The fields of Fixup, in its order.
-FIXUP = np.dtype(
-    [
-        ("address", "<i8"),
-        ("size", "<i8"),
-        ("relative", "?"),
-        ("slide", "<i8"),
-        ("target", "<i8"),
-        ("section", "<i8"),
-        ("row", "<i8"),
-        ("type", "<i8"),
-        ("symbol", "<i8"),
-        ("addend", "<i8"),
-    ]
-)
 
 # Size and whether it is PC-relative, for each relocation type that kernel code uses.
 _SHAPES = {
@@ -40,6 +27,7 @@ _SHAPES = {
 }
 _SIZES = np.ones(64, np.int64)  # a foreign type pins its instruction, so its size is moot
 _SIZES[list(_SHAPES)] = [size for size, _ in _SHAPES.values()]
+_SIZES[elf.R_X86_64_NONE] = 0
 _RELATIVE = np.zeros(64, bool)
 _RELATIVE[list(_SHAPES)] = [relative for _, relative in _SHAPES.values()]
 
@@ -65,23 +53,61 @@ class Fixup:
         return bool(file.sections[self.section].flags & elf.SHF_RELA_LIVEPATCH)
 
 
-def read_fixups(file: Elf, section: Section, origin: int, symbols: Addresses) -> NDArray[Any]:
-    """The relocations that apply to `section`, whose offsets count from `origin`."""
-    parts = [np.zeros(0, FIXUP)]
-    for listing in file.relocation_sections.get(section.index, ()):
-        records = file.relocations(listing)
-        rows = np.flatnonzero(records["type"] != elf.R_X86_64_NONE)
-        records = records[rows]
-        part = np.zeros(len(rows), FIXUP)
-        known_type = np.minimum(records["type"], len(_SIZES) - 1)
-        part["size"], part["relative"] = _SIZES[known_type], _RELATIVE[known_type]
-        offsets = records["offset"] - (section.address if file.type == elf.ET_EXEC else 0)
-        if ((offsets < 0) | (offsets > section.size - part["size"])).any():
-            raise InputError(f"{listing.name} points outside {section.name}; get a fresh copy")
-        part["address"], part["section"], part["row"] = origin + offsets, listing.index, rows
-        for column in ("type", "symbol", "addend"):
-            part[column] = records[column]
-        values = symbols[records["symbol"]]
-        part["target"] = np.where(values == NOWHERE, NOWHERE, values + records["addend"])
-        parts.append(part)
-    return np.concatenate(parts) if len(parts) != 2 else parts[1]
+class Fixups(NamedTuple):
+    """Many of them as parallel columns, by address."""
+
+    address: Addresses
+    size: Addresses
+    relative: NDArray[np.bool_]
+    slide: Addresses
+    target: Addresses
+    records: NDArray[Any]  # of elf.RELA
+    position: Addresses  # among the rows of all `listings`
+    listings: Sequence[Section] = ()
+    first_positions: Sequence[int] = ()  # of each listing
+
+    def at(self, index: int) -> Fixup:
+        section, row = 0, self.position.item(index)
+        if self.listings:
+            listing = bisect_right(self.first_positions, row) - 1
+            section, row = self.listings[listing].index, row - self.first_positions[listing]
+        _, type, symbol, addend = self.records.item(index)
+        place = self.address.item(index), self.size.item(index), self.relative.item(index)
+        slide, target = self.slide.item(index), self.target.item(index)
+        return Fixup(*place, slide, target, section, row, type, symbol, addend)
+
+    def find(self, fields: Addresses) -> tuple[Addresses, NDArray[np.bool_]]:
+        """For each field a row, and whether that row is its fixup. There must be some row."""
+        rows = self.address[:-1].searchsorted(fields)
+        return rows, self.address.take(rows) == fields
+
+
+def read_fixups(file: Elf, places: Sequence[tuple[Section, int]], symbols: Addresses) -> Fixups:
+    """The relocations that apply to some sections, each of which is given with its address."""
+    by_section, is_linked = file.relocation_sections, file.type == elf.ET_EXEC
+    listings, counts, extents = [], [], []
+    for section, start in places:
+        for listing in by_section.get(section.index, ()):
+            listings.append(listing)
+            counts.append(listing.size // elf.RELA.itemsize)
+            extents.append((start, section.size, section.address if is_linked else 0))
+    records, first_positions = file.relocations(listings), [0, *accumulate(counts)]
+    starts, limits, bases = np.array(extents, np.int64).reshape(-1, 3).T
+    sizes = _SIZES.take(records["type"], mode="clip")
+    offsets = records["offset"] - bases.repeat(counts) if is_linked else records["offset"]
+    outside = (offsets < 0) | (offsets > limits.repeat(counts) - sizes)
+    for position in (sizes * outside).nonzero()[0][:1].tolist():
+        listing = listings[bisect_right(first_positions, position) - 1]
+        name = file.sections[listing.info].name
+        raise InputError(f"{listing.name} points outside {name}; get a fresh copy")
+
+    addresses = starts.repeat(counts) + offsets
+    order = addresses.argsort(kind="stable")
+    if np.count_nonzero(sizes) < len(sizes):
+        order = order[sizes[order] > 0]
+    records = records.take(order)
+    targets = symbols.take(records["symbol"])
+    targets += records["addend"] * (targets != NOWHERE)
+    relative = _RELATIVE.take(records["type"], mode="clip")
+    columns = addresses.take(order), sizes.take(order), relative, np.zeros(len(order), np.int64)
+    return Fixups(*columns, targets, records, order, listings, first_positions)

@@ -4,10 +4,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..cells import ANY, LOW_NIBBLE, OPAQUE, Addresses, CellMatrix, byte_columns
+from ..cells import (
+    ANY,
+    LOW_NIBBLE,
+    OPAQUE,
+    Addresses,
+    CellMatrix,
+    Cells,
+    byte_columns,
+    little_endian,
+)
 from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Elf, Section
@@ -49,10 +60,10 @@ class Host:
                 found[elf.string_at(program.read(name, 512), 0)] = value
         return found
 
-    @property
+    @cached_property
     def allocates_each_class(self) -> bool:
         """Since 6.4 text, read-only data and data get separate allocations."""
-        return "module_get_offset" not in self.program.kernel_symbols
+        return not self.program.kernel_symbol("module_get_offset")
 
     def resolve(self, file: Elf, values: Addresses) -> None:
         """Fill in the addresses of the symbols that a module imports from this kernel."""
@@ -61,8 +72,11 @@ class Host:
             raise InputError(
                 f"built for {built_for}, but --kernel is {self.release}; give the matching image"
             )
-        for index in np.flatnonzero(file.symbols["shndx"] == elf.SHN_UNDEF).tolist():
-            values[index] = self.exports.get(file.symbol_name(index), NOWHERE)
+        imports = np.flatnonzero(file.symbols["shndx"] == elf.SHN_UNDEF)
+        names = (
+            elf.string_at(file.symbol_names, n) for n in file.symbols["name"][imports].tolist()
+        )
+        values[imports] = [self.exports.get(name, NOWHERE) for name in names]
 
 
 class LoadedPlacement(SectionPlacement):
@@ -75,41 +89,53 @@ class LoadedPlacement(SectionPlacement):
     def __init__(self, file: Elf, host: Host, sizes: Mapping[int, int]) -> None:
         # Row 0 stands for the kernel's per-CPU symbols, which are small numbers.
         self._allocations = np.full(len(file.sections), _UNKNOWN)
-        self._offsets = np.zeros(len(file.sections), np.int64)
-        self._allocations[0], self._offsets[0] = _KERNEL, section_origin(0)
-        loaded = [s for s in file.sections if s.is_allocated and s.name not in _NEVER_LOADED]
+        self._shifts = np.zeros(len(file.sections), np.int64)  # from an address to its offset
+        self._allocations[0] = _KERNEL
+        groups: dict[tuple[bool, int], list[Section]] = {}
+        for section in file.sections:
+            if section.is_allocated and section.name not in _NEVER_LOADED:
+                key = section.name.startswith(".init"), _class_of(section)
+                groups.setdefault(key, []).append(section)
         allocation = offset = 0
-        for is_init in (False, True):
-            for kind in range(4):
-                if host.allocates_each_class or not kind:
-                    allocation, offset = allocation + 1, 0
-                offset += -offset % _PAGE_SIZE
-                for section in loaded:
-                    if (section.name.startswith(".init"), _class_of(section)) == (is_init, kind):
-                        offset += -offset % max(section.alignment, 1)
-                        self._allocations[section.index] = allocation
-                        self._offsets[section.index] = offset
-                        offset += sizes.get(section.index, section.size)
+        for is_init, kind in product((False, True), range(4)):
+            if host.allocates_each_class or not kind:
+                allocation, offset = allocation + 1, 0
+            offset += -offset % _PAGE_SIZE
+            for section in groups.get((is_init, kind), ()):
+                offset += -offset % max(section.alignment, 1)
+                self._allocations[section.index] = allocation
+                self._shifts[section.index] = offset - section_origin(section.index)
+                offset += sizes.get(section.index, section.size)
+
+    def foreseeable(self, origins: Addresses, targets: Addresses) -> Addresses:
+        return np.flatnonzero(targets != NOWHERE)
+
+    def distance(self, origin: int, target: int) -> Cells:
+        (here, start), (there, end) = self._locate_one(origin), self._locate_one(target)
+        if _UNKNOWN in (here, there):
+            return [OPAQUE] * 4
+        field = little_endian(end - start, 4)
+        return field if here == there else [field[0], LOW_NIBBLE + field[1] % 16, ANY, ANY]
 
     def distances(self, origins: Addresses, targets: Addresses) -> CellMatrix:
         (here, start), (there, end) = self._locate(origins), self._locate(targets)
-        cells = np.where(
-            (here == there)[:, None], byte_columns(end - start), _low_bits(end - start)
-        )
-        cells[(here == _UNKNOWN) | (there == _UNKNOWN)] = OPAQUE
-        return cells
+        return _cells(end - start, here == there, (here == _UNKNOWN) | (there == _UNKNOWN))
 
     def absolutes(self, targets: Addresses) -> CellMatrix:
         allocation, offset = self._locate(targets)
         is_per_cpu = (allocation == _KERNEL) & (targets > 0)
-        cells = np.where(is_per_cpu[:, None], byte_columns(offset), _low_bits(offset))
-        cells[allocation == _UNKNOWN] = OPAQUE
-        return cells
+        return _cells(offset, is_per_cpu, allocation == _UNKNOWN)
 
     def _locate(self, addresses: Addresses) -> tuple[Addresses, Addresses]:
-        index = (addresses >> REGION_BITS).clip(0, len(self._offsets) - 1)
-        offsets = addresses - (index << REGION_BITS) - section_origin(0) + self._offsets[index]
-        return np.where(addresses == NOWHERE, _UNKNOWN, self._allocations[index]), offsets
+        index = addresses >> REGION_BITS
+        allocations = self._allocations.take(index, mode="clip")
+        allocations[addresses == NOWHERE] = _UNKNOWN
+        return allocations, addresses + self._shifts.take(index, mode="clip")
+
+    def _locate_one(self, address: int) -> tuple[int, int]:
+        index = min(max(address >> REGION_BITS, 0), len(self._shifts) - 1)
+        allocation = _UNKNOWN if address == NOWHERE else self._allocations.item(index)
+        return allocation, address + self._shifts.item(index)
 
 
 def _class_of(section: Section) -> int:
@@ -120,8 +146,10 @@ def _class_of(section: Section) -> int:
     return 2 if section.name in _READ_ONLY_AFTER_INIT else 3
 
 
-def _low_bits(values: Addresses) -> CellMatrix:
+def _cells(values: Addresses, whole: NDArray[np.bool_], unknown: NDArray[np.bool_]) -> CellMatrix:
+    """Fields of which all, nothing, or else the low 12 bits are known."""
     cells = byte_columns(values)
-    cells[:, 1] = cells[:, 1] % 16 + LOW_NIBBLE
-    cells[:, 2:] = ANY
+    cells[:, 1] = np.where(whole, cells[:, 1], cells[:, 1] % 16 + LOW_NIBBLE)
+    np.copyto(cells[:, 2:], ANY, where=~whole[:, None])
+    np.copyto(cells, OPAQUE, where=unknown[:, None])
     return cells

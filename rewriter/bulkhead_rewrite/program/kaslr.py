@@ -5,17 +5,16 @@ relocations, from which arch/x86/tools/relocs.c derives that list.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..cells import Addresses
 from ..errors import InputError
 from ..formats import elf
-from ..formats.elf import Elf
-from .fixups import FIXUP
+from ..formats.elf import Elf, Section
+from .fixups import Fixups
 
 # Size and direction of the three parts of the list, in file order. Kernels without zero-based
 # per-CPU symbols (6.15 on) have no middle part.
@@ -31,14 +30,18 @@ class KaslrList:
     filler: bytes
     parts: dict[tuple[int, int], Addresses]
 
-    def fixups(self) -> NDArray[Any]:
-        fixups = np.zeros(sum(map(len, self.parts.values())), FIXUP)
-        lengths = [len(addresses) for addresses in self.parts.values()]
-        fixups["address"] = np.concatenate(list(self.parts.values()))
-        fixups["size"] = np.repeat([size for size, _ in self.parts], lengths)
-        fixups["slide"] = np.repeat([slide for _, slide in self.parts], lengths)
-        fixups["relative"] = fixups["slide"] < 0
-        return fixups
+    def fixups(self, sections: Sequence[Section]) -> Fixups:
+        """Those that lie in `sections`."""
+        addresses = np.concatenate(list(self.parts.values()))
+        inside = np.zeros(len(addresses), bool)
+        for section in sections:
+            inside |= (addresses >= section.address) & (addresses < section.address + section.size)
+        rows = np.flatnonzero(inside)
+        rows = rows[addresses[rows].argsort(kind="stable")]
+        part = np.cumsum([len(part) for part in self.parts.values()]).searchsorted(rows, "right")
+        size, slide = (np.take(column, part) for column in zip(*self.parts, strict=True))
+        targets, records = np.zeros(len(rows), np.int64), np.zeros(len(rows), elf.RELA)
+        return Fixups(addresses[rows], size, slide < 0, slide, targets, records, rows)
 
     def to_bytes(self) -> bytes:
         parts = (np.sort(addresses).astype("<i4").tobytes() for addresses in self.parts.values())
@@ -48,7 +51,7 @@ class KaslrList:
 def read_list(file: Elf) -> KaslrList | None:
     """Read the list backwards from the end of the file, as the boot code does."""
     tail = file.data[file.end :]
-    if not any(tail):
+    if not tail.strip(b"\0"):
         return None
     words = np.frombuffer(tail, "<i4", offset=len(tail) % 4).astype(np.int64)
     starts = np.flatnonzero(words == 0)[-len(PARTS) :].tolist()
@@ -63,8 +66,8 @@ def read_list(file: Elf) -> KaslrList | None:
     return KaslrList(tail[: len(tail) % 4 + 4 * starts[0]], parts)
 
 
-def derive_slides(file: Elf, fixups: NDArray[Any]) -> None:
-    """Fill in `slide` for an image's relocations."""
+def derive_slides(file: Elf, fixups: Fixups) -> Fixups:
+    """An image's relocations, with `slide` filled in."""
     per_cpu = file.find(".data..percpu")
     is_per_cpu = np.zeros(len(file.symbols), bool)
     if per_cpu and not per_cpu.address:
@@ -72,6 +75,6 @@ def derive_slides(file: Elf, fixups: NDArray[Any]) -> None:
             is_per_cpu[index] = not _NOT_PER_CPU.match(file.symbol_name(index))
     shndx, value = file.symbols["shndx"], file.symbols["value"]
     is_constant = (shndx == elf.SHN_ABS) & ~((value < 0) & (value >= _KERNEL_MAP))
-    stays = (is_per_cpu | is_constant | (shndx == elf.SHN_UNDEF))[fixups["symbol"]]
-    inverse = is_per_cpu[fixups["symbol"]]
-    fixups["slide"] = np.where(fixups["relative"], -inverse.astype(int), ~stays)
+    stays = (is_per_cpu | is_constant | (shndx == elf.SHN_UNDEF))[fixups.records["symbol"]]
+    inverse = is_per_cpu[fixups.records["symbol"]]
+    return fixups._replace(slide=np.where(fixups.relative, -inverse.astype(int), ~stays))

@@ -1,18 +1,16 @@
 """Building a Program from an image or an object."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..cells import Addresses, unsigned
 from ..errors import InputError, NotKernelCode
 from ..formats import elf, kallsyms
 from ..formats.elf import Elf, Section
 from . import kaslr
-from .fixups import FIXUP, NOWHERE, read_fixups
+from .fixups import Fixups, read_fixups
 from .host import EXPORT_TABLES, Host, LoadedPlacement
 from .placement import REGION_BITS, Placement, SectionPlacement, section_origin
 from .program import Program, Region
@@ -30,6 +28,7 @@ NO_EXPORTS = "no {} section, so --kernel cannot resolve what modules import from
 
 # Freed with .init.* in an image, although a module keeps them.
 _FREED_FROM_IMAGE = (".altinstr_", ".exit.")
+_LOADED_OR_CODE = elf.SHF_ALLOC | elf.SHF_EXECINSTR
 _KERNEL_MAP = -(1 << 31)
 
 
@@ -47,55 +46,49 @@ def load(data: bytes, host: Host | None = None, sizes: Mapping[int, int] | None 
 
 
 def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Program:
-    regions = tuple(
-        Region(section, section_origin(section.index), _lifetime(section, (".init",)))
-        for section in file.sections
-        if section.stored_size and (section.is_allocated or section.is_code)
-    )
-    if any(region.section.size >> REGION_BITS - 2 for region in regions):
+    regions = [_region(s, section_origin(s.index), (".init",)) for s in _with_bytes(file)]
+    if len(file.data) >> REGION_BITS - 2 and any(
+        r.section.size >> REGION_BITS - 2 for r in regions
+    ):
         raise InputError("a section exceeds 1 GiB, which no kernel loads; link it smaller")
     shndx = file.symbols["shndx"].astype(np.int64)
-    defined = (shndx != elf.SHN_UNDEF) & (shndx < len(file.sections))
-    values = np.where(defined, (shndx << REGION_BITS) + section_origin(0), NOWHERE)
-    values += np.where(defined, file.symbols["value"], 0)
+    values = (shndx << REGION_BITS) + section_origin(0) + file.symbols["value"]
+    values *= (shndx != elf.SHN_UNDEF) & (shndx < len(file.sections))  # others are NOWHERE
     if host:
         host.resolve(file, values)
-    fixups = _by_address(_code_fixups(file, regions, values))
-    symbols = Symbols.from_symtab(file, values)
     placement = LoadedPlacement(file, host, sizes) if host else SectionPlacement()
-    kernel = host.program if host else None
-    return Program(file, False, regions, symbols, values, fixups, placement, host=kernel)
+    return Program(
+        file,
+        regions,
+        lambda: Symbols.from_symtab(file, values),
+        values,
+        _code_fixups(file, regions, values),
+        placement,
+        host=host.program if host else None,
+    )
 
 
 def _load_image(file: Elf) -> Program:
-    sections = (s for s in file.sections if s.stored_size and (s.is_allocated or s.is_code))
-    regions = tuple(
-        Region(section, section.address, _lifetime(section, (".init", *_FREED_FROM_IMAGE)))
-        for section in sorted(sections, key=lambda section: section.address)
-    )
+    sections = sorted(_with_bytes(file), key=lambda section: section.address)
+    regions = [_region(s, s.address, (".init", *_FREED_FROM_IMAGE)) for s in sections]
     for first, second in pairwise(regions):
         if first.end > second.start:
             names = f"{first.section.name} and {second.section.name}"
             raise InputError(f"sections {names} overlap; get a fresh copy")
-    values = file.symbols["value"]
+    values = np.ascontiguousarray(file.symbols["value"])
     symbols = _image_symbols(file, values)
     kaslr_list = kaslr.read_list(file)
     fixups = _code_fixups(file, regions, values)
-    if kaslr_list and len(fixups):
+    has_relocations = bool(len(fixups.address))
+    if kaslr_list and has_relocations:
         raise InputError("has both relocation sections and a KASLR list; give the plain vmlinux")
     if kaslr_list:
-        fixups = kaslr_list.fixups()
-        in_code = np.zeros(len(fixups), bool)
-        for region in regions:
-            if region.section.is_code:
-                in_code |= (fixups["address"] >= region.start) & (fixups["address"] < region.end)
-        fixups = fixups[in_code]
+        fixups = kaslr_list.fixups([section for section in sections if section.is_code])
     else:
-        kaslr.derive_slides(file, fixups)
-    gaps = (NO_SYMBOLS,) * (not len(symbols)) + (NO_KASLR,) * (not kaslr_list and not len(fixups))
+        fixups = kaslr.derive_slides(file, fixups)
+    gaps = (NO_SYMBOLS,) * (not len(symbols)) + (NO_KASLR,) * (not (kaslr_list or has_relocations))
     gaps += tuple(NO_EXPORTS.format(name) for name in EXPORT_TABLES if not file.find(name))
-    fixups = _by_address(fixups)
-    return Program(file, True, regions, symbols, values, fixups, Placement(), kaslr_list, gaps)
+    return Program(file, regions, lambda: symbols, values, fixups, Placement(), kaslr_list, gaps)
 
 
 def _image_symbols(file: Elf, values: Addresses) -> Symbols:
@@ -107,14 +100,15 @@ def _image_symbols(file: Elf, values: Addresses) -> Symbols:
     return symbols
 
 
-def _code_fixups(file: Elf, regions: tuple[Region, ...], values: Addresses) -> NDArray[Any]:
-    parts = [read_fixups(file, r.section, r.start, values) for r in regions if r.section.is_code]
-    return np.concatenate([np.zeros(0, FIXUP), *parts])
+def _code_fixups(file: Elf, regions: Sequence[Region], values: Addresses) -> Fixups:
+    code = [(r.section, r.start) for r in regions if r.section.flags & elf.SHF_EXECINSTR]
+    return read_fixups(file, code, values)
 
 
-def _by_address(fixups: NDArray[Any]) -> NDArray[Any]:
-    return fixups.take(np.argsort(fixups["address"], kind="stable"))
+def _with_bytes(file: Elf) -> list[Section]:
+    return [s for s in file.sections if s.flags & _LOADED_OR_CODE and s.stored_size]
 
 
-def _lifetime(section: Section, freed_prefixes: tuple[str, ...]) -> str:
-    return "init" if section.name.startswith(freed_prefixes) else "resident"
+def _region(section: Section, start: int, freed_prefixes: tuple[str, ...]) -> Region:
+    lifetime = "init" if section.name.startswith(freed_prefixes) else "resident"
+    return Region(section, start, start + section.size, lifetime)

@@ -21,6 +21,10 @@ class Placement:
         """Whether a branch from `origin` to `target` can do without a relocation."""
         return True
 
+    def foreseeable(self, origins: Addresses, targets: Addresses) -> Addresses:
+        """The rows for which anything may be known about a field that refers to the target."""
+        return np.arange(len(origins))
+
     def distance(self, origin: int, target: int) -> Cells:
         """The 32-bit field that holds `target - origin`."""
         return little_endian(target - origin, 4)
@@ -39,9 +43,12 @@ class SectionPlacement(Placement):
     def is_fixed(self, origin: int, target: int) -> bool:
         return target != NOWHERE and origin >> REGION_BITS == target >> REGION_BITS
 
+    def foreseeable(self, origins: Addresses, targets: Addresses) -> Addresses:
+        return np.equal(origins >> REGION_BITS, targets >> REGION_BITS).nonzero()[0]
+
     def distance(self, origin: int, target: int) -> Cells:
-        cells: list[int] = self.distances(np.array([origin]), np.array([target]))[0].tolist()
-        return cells
+        is_known = origin >> REGION_BITS == target >> REGION_BITS
+        return super().distance(origin, target) if is_known else [OPAQUE] * 4
 
     def distances(self, origins: Addresses, targets: Addresses) -> CellMatrix:
         cells = byte_columns(targets - origins)

@@ -1,53 +1,63 @@
 """An ELF file seen as memory."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..cells import Addresses, CellMatrix
-from ..formats.elf import STT_SECTION, Elf, Section
+from ..formats.elf import ET_EXEC, SHF_EXECINSTR, STT_SECTION, Elf, Section
 from ..x86 import INT3
-from .fixups import NOWHERE, read_fixups
+from .fixups import NOWHERE, Fixups, read_fixups
 from .kaslr import KaslrList
 from .placement import Placement
 from .symbols import Symbols
 
+_ROOM = bytes([INT3])
 
-@dataclass(frozen=True)
-class Region:
+
+class Region(NamedTuple):
     """A section that has bytes, at its address."""
 
     section: Section
     start: int
+    end: int
     lifetime: str
 
-    @property
-    def end(self) -> int:
-        return self.start + self.section.size
 
-
-@dataclass(frozen=True, eq=False)
 class Program:
-    """An image, at its link addresses, or an object, at made-up ones."""
+    """An image, at its link addresses, or an object, at made-up ones. It never changes."""
 
-    elf: Elf
-    is_image: bool
-    regions: tuple[Region, ...]  # by address
-    symbols: Symbols
-    symbol_values: Addresses  # by symbol table index
-    fixups: NDArray[Any]  # those in code, by address
-    placement: Placement
-    kaslr_list: KaslrList | None = None
-    gaps: tuple[str, ...] = ()
-    host: "Program | None" = None  # the image that a module will be loaded into
+    def __init__(
+        self,
+        file: Elf,
+        regions: Sequence[Region],  # by address
+        read_symbols: Callable[[], Symbols],  # most modules never need theirs
+        symbol_values: Addresses,  # by symbol table index
+        fixups: Fixups,  # those in code
+        placement: Placement,
+        kaslr_list: KaslrList | None = None,
+        gaps: tuple[str, ...] = (),
+        host: "Program | None" = None,  # the image that a module will be loaded into
+    ) -> None:
+        self.elf, self.is_image, self.regions = file, file.type == ET_EXEC, regions
+        self.symbol_values, self.fixups, self.placement = symbol_values, fixups, placement
+        self.kaslr_list, self.gaps, self.host = kaslr_list, gaps, host
+        self.code = [region for region in regions if region.section.flags & SHF_EXECINSTR]
+        self.file_bytes = np.frombuffer(file.data, np.uint8)
+        self._read_symbols = read_symbols
+        self._starts = [region.start for region in regions[1:]]
+        self._start_array = np.array(self._starts, np.int64)
+        self._shifts = np.array([r.section.offset - r.start for r in regions] or [0], np.int64)
+        self._code_bounds = np.array([b for r in self.code for b in (r.start, r.end)], np.int64)
+        self._anchors: dict[Region, int | None] = {}
 
     @cached_property
-    def code(self) -> tuple[Region, ...]:
-        return tuple(region for region in self.regions if region.section.is_code)
+    def symbols(self) -> Symbols:
+        return self._read_symbols()
 
     @cached_property
     def is_kernel_code(self) -> bool:
@@ -55,29 +65,14 @@ class Program:
         marks = (".modinfo", ".gnu.linkonce.this_module", ".orc_unwind")
         return self.is_image or any(map(self.elf.find, marks))
 
-    @cached_property
-    def file_bytes(self) -> NDArray[np.uint8]:
-        return np.frombuffer(self.elf.data, np.uint8)
-
-    @cached_property
-    def fixup_addresses(self) -> Addresses:
-        return np.ascontiguousarray(self.fixups["address"])
-
-    @cached_property
-    def _starts(self) -> list[int]:
-        return [region.start for region in self.regions]
-
-    def kernel_symbol(self, name: str) -> int | None:
-        """The address of a symbol of the kernel that this code runs in, if that is known."""
-        return self.kernel_symbols.get(name)
-
-    @property
-    def kernel_symbols(self) -> dict[str, int]:
-        return self.kernel.symbols.by_name if self.kernel else {}
-
     @property
     def kernel(self) -> "Program | None":
         return self if self.is_image else self.host
+
+    def kernel_symbol(self, name: str) -> int | None:
+        """The address of a symbol of the kernel that this code runs in, if that is known."""
+        kernel = self.kernel
+        return max(kernel.symbols.addresses_of(name), default=None) if kernel else None
 
     def in_entry_text(self, address: int) -> bool:
         low, high = map(self.kernel_symbol, ("__entry_text_start", "__entry_text_end"))
@@ -85,7 +80,7 @@ class Program:
 
     def region_at(self, address: int) -> Region:
         """The region that holds an address, or else the last one before it."""
-        return self.regions[max(bisect_right(self._starts, address) - 1, 0)]
+        return self.regions[bisect_right(self._starts, address)]
 
     def region_named(self, name: str) -> Region | None:
         return next((region for region in self.regions if region.section.name == name), None)
@@ -96,47 +91,59 @@ class Program:
 
     def read(self, address: int, size: int) -> bytes:
         """Bytes as stored. Past the end of an object's section is room, which reads as int3."""
-        region = self.region_at(address)
-        if self.is_image and address + size > region.end:
+        section, first, last, _ = self.regions[bisect_right(self._starts, address)]
+        start = section.offset + address - first
+        if first <= address <= address + size <= last:
+            return self.elf.data[start : start + size]
+        if self.is_image:
             # The next section need not lie as far on in the file as it does in memory.
             split = self.region_at(address + size - 1).start - address
             if 0 < split < size:
                 return self.read(address, split) + self.read(address + split, size - split)
-        start = region.section.offset + address - region.start
-        stored = size if self.is_image else min(size, region.end - address)
+        stored = size if self.is_image else min(size, last - address)
         found = self.elf.data[start : start + stored] if stored > 0 and start >= 0 else b""
-        return found.ljust(size, bytes([INT3]))
+        return found.ljust(size, _ROOM)
+
+    def is_code(self, address: int) -> bool:
+        section, start, end, _ = self.region_at(address)
+        return start <= address < end and section.is_code
 
     def in_code(self, addresses: Addresses, inclusive: bool = False) -> NDArray[np.bool_]:
         """Which addresses lie in code or, with `inclusive`, just past the end of some."""
-        if not self.code:
-            return np.zeros(len(addresses), bool)
-        starts, ends = np.array([(region.start, region.end) for region in self.code]).T
-        index = np.searchsorted(starts, addresses, "right") - 1
-        inside: NDArray[np.bool_] = (index >= 0) & (addresses < ends[index] + inclusive)
-        return inside
+        inside: NDArray[np.bool_] = (self._code_bounds.searchsorted(addresses, "right") & 1) == 1
+        return inside | self.in_code(addresses - 1) if inclusive else inside
+
+    def bytes_at(self, addresses: Addresses) -> NDArray[np.uint8]:
+        return self.file_bytes.take(self._file_offsets(addresses), mode="clip")
 
     def gather(self, addresses: Addresses, start: int, stop: int) -> CellMatrix:
         """For each address, a row with the stored bytes from `start` to `stop` relative to it."""
-        index = np.maximum(np.searchsorted(self._starts, addresses, "right") - 1, 0)
-        shifts = np.array([region.section.offset - region.start for region in self.regions])
-        offsets = np.clip(addresses + shifts[index] + start, 0, len(self.file_bytes) - stop + start)
-        windows = np.lib.stride_tricks.sliding_window_view(self.file_bytes, stop - start)
-        return np.asarray(windows[offsets], np.uint16)
+        rows = self._values_at(self._file_offsets(addresses) + start, f"V{stop - start}")
+        return rows.view(np.uint8).reshape(-1, stop - start).astype(np.uint16)
+
+    def integers_at(self, addresses: Addresses, size: int) -> Addresses:
+        return self._values_at(self._file_offsets(addresses), f"<i{size}").astype(np.int64)
 
     def rel32_targets(self, fields: Addresses) -> Addresses:
         """Where displacements lead that end their instruction; NOWHERE if out of this file."""
-        stored = self.gather(fields, 0, 4).astype(np.uint8).view("<i4")[:, 0]
-        targets: Addresses = fields + 4 + stored
-        if not self.is_image and len(self.fixups):
-            index = np.searchsorted(self.fixup_addresses, fields).clip(max=len(self.fixups) - 1)
-            relocated = self.fixups["target"][index]
-            relocated = np.where(relocated == NOWHERE, NOWHERE, relocated + 4)
-            targets = np.where(self.fixup_addresses[index] == fields, relocated, targets)
-        return targets
+        targets: Addresses = fields + self.integers_at(fields, 4)
+        if self.is_image or not len(self.fixups.address):
+            return targets + 4
+        rows, is_relocated = self.fixups.find(fields)
+        np.copyto(targets, self.fixups.target.take(rows), where=is_relocated)
+        return np.where(targets == NOWHERE, NOWHERE, targets + 4)
 
-    def relocations_of(self, region: Region) -> NDArray[Any]:
-        return read_fixups(self.elf, region.section, region.start, self.symbol_values)
+    def relocations_of(self, *regions: Region) -> Fixups:
+        return read_fixups(self.elf, [(r.section, r.start) for r in regions], self.symbol_values)
+
+    def _file_offsets(self, addresses: Addresses) -> Addresses:
+        return addresses + self._shifts.take(self._start_array.searchsorted(addresses, "right"))
+
+    def _values_at(self, offsets: Addresses, kind: str) -> NDArray[Any]:
+        """Unaligned values. An offset outside the file reads the nearest that is inside."""
+        last = len(self.elf.data) - np.dtype(kind).itemsize
+        values: NDArray[Any] = np.ndarray(last + 1, kind, self.elf.data, strides=(1,))
+        return values[np.minimum(np.maximum(offsets, 0), last)]
 
     def anchor_symbol(self, region: Region) -> int | None:
         """A symbol from which a relocation can count: if possible, one that nothing overrides."""
@@ -146,10 +153,6 @@ class Program:
             order = np.lexsort((info & 15 != STT_SECTION, info >> 4))
             self._anchors[region] = int(inside[order[0]]) if len(inside) else None
         return self._anchors[region]
-
-    @cached_property
-    def _anchors(self) -> dict[Region, int | None]:
-        return {}
 
     def symbol_start(self, address: int) -> int:
         """The address of the symbol that covers `address`, or else of its section."""

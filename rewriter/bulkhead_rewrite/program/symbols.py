@@ -1,8 +1,9 @@
 """Symbols by address and by name, from a symbol table or from kallsyms."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,46 +14,44 @@ from ..formats.elf import Elf
 
 
 class Symbols:
+    """Names stay in their string table: a kernel has 100,000, and only a few are asked for."""
+
     def __init__(
-        self, addresses: Addresses, types: NDArray[np.uint8], name: Callable[[int], str]
+        self, addresses: Addresses, types: NDArray[np.uint8], text: bytes, names: NDArray[Any]
     ) -> None:
         # Among symbols at one address, a function is the best name, so it sorts last.
-        self._order = np.lexsort((types == elf.STT_FUNC, addresses))
-        self.addresses: Addresses = addresses[self._order]
+        order = np.lexsort((types == elf.STT_FUNC, addresses))
+        self.addresses: Addresses = addresses[order]
         self._sorted = self.addresses.data
-        self._types = types[self._order]
-        self._name = name
-        self._by_suffix: dict[str, dict[str, int]] = {}
+        self._types = types[order]
+        self._text, self._names = text, names[order].astype(np.int64)
+        self._containing: dict[str, list[tuple[str, int]]] = {}
+        self._names_at: dict[int, list[str]] = {}
 
     @classmethod
     def from_symtab(cls, file: Elf, addresses: Addresses) -> "Symbols":
-        types = file.symbols["info"] & 15
-        named = (types <= elf.STT_FUNC) & (file.symbols["name"] != 0)
+        types, names = file.symbols["info"] & 15, file.symbols["name"]
+        named = (types <= elf.STT_FUNC) & (names != 0)
         kept = np.flatnonzero(named & (file.symbols["shndx"] != elf.SHN_UNDEF))
-        names, offsets = file.symbol_names, file.symbols["name"][kept].tolist()
-        return cls(addresses[kept], types[kept], lambda i: elf.string_at(names, offsets[i]))
+        return cls(addresses[kept], types[kept], file.symbol_names + b"\0", names[kept])
 
     @classmethod
     def from_kallsyms(cls, table: kallsyms.Kallsyms) -> "Symbols":
-        types = np.full(len(table.names), elf.STT_NOTYPE, np.uint8)
-        return cls(table.addresses.view(np.int64), types, table.names.__getitem__)
+        types = np.full(len(table.addresses), elf.STT_NOTYPE, np.uint8)
+        return cls(table.addresses.view(np.int64), types, table.text, table.name_offsets)
 
     def __len__(self) -> int:
         return len(self.addresses)
 
-    @cached_property
-    def by_name(self) -> dict[str, int]:
-        names = map(self._name, self._order.tolist())
-        return dict(zip(names, self.addresses.tolist(), strict=True))
-
-    def ending_with(self, suffix: str) -> dict[str, int]:
-        if suffix not in self._by_suffix:  # every module asks this of its kernel
-            self._by_suffix[suffix] = {n: a for n, a in self.by_name.items() if n.endswith(suffix)}
-        return self._by_suffix[suffix]
+    def containing(self, part: str) -> list[tuple[str, int]]:
+        """The names that contain `part`, with their addresses, in order. A NUL ends each name."""
+        if part not in self._containing:  # every module asks the same of its kernel
+            rows = sorted(set(self._rows_containing(part.encode("utf-8", "surrogateescape"))))
+            self._containing[part] = [(self._name(row), self._sorted[row]) for row in rows]
+        return self._containing[part]
 
     def addresses_of(self, name: str) -> list[int]:
-        rows = enumerate(self._order.tolist())
-        return sorted({self._sorted[i] for i, row in rows if self._name(row) == name})
+        return sorted({address for found, address in self.containing(f"{name}\0") if found == name})
 
     def at_or_before(self, address: int) -> int | None:
         index = bisect_right(self._sorted, address)
@@ -64,11 +63,28 @@ class Symbols:
 
     def names_at(self, address: int) -> list[str]:
         """Every name for an address, best first."""
-        names = [self._name(int(self._order[i])) for i in reversed(self._indices_at(address))]
-        return sorted(names, key=_is_marker)
+        if address not in self._names_at:
+            names = map(self._name, reversed(self._indices_at(address)))
+            self._names_at[address] = sorted(names, key=_is_marker)
+        return self._names_at[address]
 
     def types_at(self, address: int) -> set[int]:
         return {int(self._types[i]) for i in self._indices_at(address)}
+
+    def _name(self, row: int) -> str:
+        return elf.string_at(self._text, self._names.data[row])
+
+    @cached_property
+    def _rows_by_name(self) -> tuple[Addresses, Addresses]:
+        rows = np.argsort(self._names, kind="stable")
+        return rows, self._names[rows]
+
+    def _rows_containing(self, part: bytes) -> Iterator[int]:
+        (rows, offsets), position = self._rows_by_name, -1
+        while (position := self._text.find(part, position + 1)) >= 0:
+            # A linker stores a name only once if it is the tail of another.
+            start = self._text.rfind(b"\0", 0, position) + 1
+            yield from rows[slice(*offsets.searchsorted((start, position + 1)))].tolist()
 
     def _indices_at(self, address: int) -> range:
         return range(bisect_left(self._sorted, address), bisect_right(self._sorted, address))

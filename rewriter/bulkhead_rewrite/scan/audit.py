@@ -34,10 +34,11 @@ class Audit:
 
 def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = None) -> Audit:
     program = load(data, settings.kernel, sizes)
-    tables = Tables.read(program)
+    tables = Tables(program)
     draft, listing = Draft(program, tables), Listing(program, tables)
     scanner, describer = Scanner(draft, settings.patterns), Describer(draft, listing)
-    hits = [(hit, describer.finding(hit)) for hit in scanner.all_hits()]
+    found, unresolved_fields = scanner.all_hits()
+    hits = [(hit, describer.finding(hit)) for hit in found]
 
     blocking = blocking_gaps(program)
     gaps, embedded = list(dict.fromkeys([*program.gaps, *blocking])), []
@@ -48,7 +49,7 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
     elif program.is_image and len(program.symbols):
         gaps.append(real_mode.NOT_FOUND)
 
-    if settings.builtin_allow:
+    if settings.builtin_allow and any(_is_bare(finding) for _, finding in (*hits, *embedded)):
         stored = [(hit.start, finding) for hit, finding in hits if hit.origin == "file"]
         reasons = AllowList(program).allowed(
             [(a, f.pattern) for a, f in stored + embedded if _is_bare(f)]
@@ -67,9 +68,7 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
         [*by_place.values(), *(finding for _, finding in embedded)],
         key=lambda finding: (finding.section, finding.offset),
     )
-    scan = Scan(
-        tuple(findings), tuple(gaps), bool(blocking), program.is_image, scanner.unresolved_fields()
-    )
+    scan = Scan(tuple(findings), tuple(gaps), bool(blocking), program.is_image, unresolved_fields)
     return Audit(scan, hits, scanner, listing)
 
 

@@ -34,8 +34,8 @@ class Describer:
     def is_boot_patched(self, hit: Hit) -> bool:
         is_the_nop = any(form.cause == FtraceSites.cause for form in hit.forms)
         return not is_the_nop and any(
-            isinstance(entry.table, FtraceSites) and entry.site < hit.start
-            for entry in self.draft.entries_over(hit.start, hit.start + 1)
+            self.draft.entries[table].between(hit.start - table.longest_site + 1, hit.start)
+            for table in self.draft.tables.of(FtraceSites)
         )
 
     def finding(self, hit: Hit) -> Finding:
@@ -54,7 +54,7 @@ class Describer:
             section=region.section.name,
             offset=hit.start - region.start,
             symbol=self.program.describe(hit.start),
-            instruction=self._instruction(hit),
+            instruction=self._instruction(hit.source if is_intended else hit.start),
             address=unsigned(hit.start) if self.program.is_image else None,
             bytes=" ".join(_show(cell, hit.slide) for cell in hit.cells),
             cause="; ".join(dict.fromkeys(causes)) or None,
@@ -62,8 +62,7 @@ class Describer:
             gate=STANDALONE if in_gate else None,
         )
 
-    def _instruction(self, hit: Hit) -> str:
-        address = hit.source if self.is_intended(hit) else hit.start
+    def _instruction(self, address: int) -> str:
         start, instruction = self.listing.instruction_at(address)
         if not self.program.is_image:  # show section offsets, not made-up addresses
             offset = start - self.program.region_at(start).start

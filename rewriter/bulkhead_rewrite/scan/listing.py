@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from iced_x86 import Decoder, Instruction
@@ -37,7 +38,7 @@ class Block:
     @cached_property
     def decodes_cleanly(self) -> bool:
         ends_in_step = self.starts[-1] + self.instructions[-1].len == self.end
-        return ends_in_step and not any(i.is_invalid for i in self.instructions)
+        return ends_in_step and all(self.instructions)  # an invalid instruction is false
 
 
 class Listing:
@@ -80,9 +81,10 @@ class Listing:
         return np.sort(np.concatenate(parts), kind="stable")
 
     def _bounds(self, region: Region, address: int) -> tuple[int, int]:
-        index = int(np.searchsorted(self._anchors, address, "right"))
-        start = max([region.start, *self._anchors[max(index - 1, 0) : index].tolist()])
-        end = min([region.end, *self._anchors[index : index + 1].tolist()])
+        anchors = self._anchors.data
+        index = bisect_right(anchors, address)
+        start = max([region.start, *anchors[max(index - 1, 0) : index]])
+        end = min([region.end, *anchors[index : index + 1]])
         data, shift = self.program.elf.data, region.section.offset - region.start
         # The room between functions can be megabytes of int3; decode none of it needlessly.
         run = data.rfind(_RESYNC, start + shift, address + shift)
@@ -94,12 +96,9 @@ class Listing:
         return start, end
 
     def _decode(self, start: int, end: int) -> Block:
-        code = self.program.read(start, end - start + LONGEST_INSTRUCTION)
-        instructions, starts, address = [], [], start
-        for instruction in Decoder(64, code, ip=unsigned(start)):
-            if address >= end:
-                break
-            instructions.append(instruction)
-            starts.append(address)
-            address += instruction.len
+        instructions = list(Decoder(64, self.program.read(start, end - start), ip=unsigned(start)))
+        starts = list(accumulate(map(len, instructions), initial=start))[:-1]
+        if instructions[-1].is_invalid:  # it may only be cut short
+            code = self.program.read(starts[-1], LONGEST_INSTRUCTION)
+            instructions[-1] = Decoder(64, code, ip=unsigned(starts[-1])).decode()
         return Block(start, end, instructions, starts)

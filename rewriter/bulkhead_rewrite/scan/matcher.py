@@ -28,6 +28,8 @@ class Hit:
 
     @property
     def origin(self) -> str:
+        if not self.forms:
+            return "relocated" if self.slide else "file"
         origins = [form.origin for form in self.forms] + ["relocated" if self.slide else "file"]
         return max(origins, key=_ORIGINS.index)
 
@@ -49,14 +51,22 @@ def match(
     patterns: PatternSet, base: int, stored: Cells, forms: Sequence[Form] = ()
 ) -> Iterator[Hit]:
     """Every hit that lies wholly within `stored`, whose first cell is at `base`."""
-    window = _Window(base, stored, forms)
-    first_bytes = patterns.first_bytes
+    window = None
+    starting_with = patterns.starting_with
     for form in (None, *forms):
         start, cells = (form.address, form.cells) if form else (base, stored)
         for address, cell in enumerate(cells, start):
-            may_start = isinstance(cell, bytes) or (cell < 256 and cell in first_bytes)
-            if may_start and base <= address < window.end:
-                for encoding in patterns.encodings:
+            if isinstance(cell, bytes):
+                encodings = [
+                    e for first, some in starting_with.items() if first in cell for e in some
+                ]
+            elif cell in starting_with:
+                encodings = starting_with[cell]
+            else:
+                continue
+            window = window or _Window(base, stored, forms)
+            for encoding in encodings if base <= address < window.end else ():
+                if window.may_continue(encoding, address + 1, form):
                     yield from window.extend(encoding, address, form, (), (form,) if form else ())
 
 
@@ -66,6 +76,16 @@ class _Window:
         self.forms_at: dict[int, list[Form]] = {}
         for form in forms:
             self.forms_at.setdefault(form.address, []).append(form)
+
+    def may_continue(self, encoding: Encoding, address: int, form: Form | None) -> bool:
+        """A quick look at the second cell, which rules most starts out."""
+        if form and address < form.address + len(form.cells):
+            cell = form.cells[address - form.address]
+        elif address in self.forms_at or address == self.end:
+            return True
+        else:
+            cell = self.stored[address - self.base]
+        return isinstance(cell, bytes) or bool(encoding.accepts[1][cell])
 
     def extend(
         self,

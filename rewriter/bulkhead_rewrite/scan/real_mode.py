@@ -12,6 +12,7 @@ from ..cells import unsigned
 from ..findings import Finding
 from ..patterns import PatternSet
 from ..program.program import Program
+from ..sieve import sieve_for
 from .describe import format_instruction
 from .listing import prefix_length
 
@@ -25,29 +26,28 @@ def has_blob(program: Program) -> bool:
 
 
 def findings(program: Program, patterns: PatternSet) -> Iterator[Finding]:
-    start, end = program.kernel_symbols[BLOB], program.kernel_symbols[f"{BLOB}_end"]
+    start, end = (program.kernel_symbol(name) or 0 for name in (BLOB, f"{BLOB}_end"))
     region = program.region_at(start)
     stored = program.bytes_of(region)[start - region.start : end - region.start]
     text_start, read_only_end = struct.unpack("<II", program.read(start, 8))
     text = stored[text_start : read_only_end + -read_only_end % _PAGE_SIZE]
     opcodes = _opcodes(text.tobytes())
-    for encoding, offsets in patterns.search(text):
-        for offset in offsets.tolist():
-            address = start + text_start + offset
-            yield Finding(
-                pattern=encoding.pattern,
-                kind="intended" if offset in opcodes else "unintended",
-                origin="embedded",
-                lifetime="resident",
-                status="open",
-                section=region.section.name,
-                offset=address - region.start,
-                symbol=f"{BLOB}+{address - start:#x}",
-                instruction=opcodes.get(offset, "(inside an instruction, or data)"),
-                address=unsigned(address),
-                bytes=text[offset : offset + len(encoding.accepts)].tobytes().hex(" "),
-                cause="real-mode trampoline",
-            )
+    for offset, encoding in sieve_for(patterns).search(text).sequences:
+        address = start + text_start + offset
+        yield Finding(
+            pattern=encoding.pattern,
+            kind="intended" if offset in opcodes else "unintended",
+            origin="embedded",
+            lifetime="resident",
+            status="open",
+            section=region.section.name,
+            offset=address - region.start,
+            symbol=f"{BLOB}+{address - start:#x}",
+            instruction=opcodes.get(offset, "(inside an instruction, or data)"),
+            address=unsigned(address),
+            bytes=text[offset : offset + len(encoding.accepts)].tobytes().hex(" "),
+            cause="real-mode trampoline",
+        )
 
 
 def _opcodes(text: bytes) -> dict[int, str]:

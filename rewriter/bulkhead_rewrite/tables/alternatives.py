@@ -7,21 +7,24 @@ With 14-byte entries (as in 6.12) it adjusts every displacement that leaves the 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import dropwhile
 from typing import TYPE_CHECKING
 
 import numpy as np
 from iced_x86 import Decoder, Mnemonic
+from numpy.typing import NDArray
 
-from ..cells import Addresses, Cell, Cells, fits, little_endian, sliding
+from ..cells import ANY, Addresses, Cell, Cells, fits, little_endian, sliding
 from ..program.fixups import NOWHERE
-from ..x86 import CALL, JMP, JMP_SHORT, NOP, NOPS, nops, traps
+from ..x86 import CALL, INT3, JMP, JMP_SHORT, NOP, NOPS, nops, traps
 from .branch_forms import BranchTable
-from .paravirt import native_target
+from .paravirt import native_target, native_targets
 from .table import Entry, Form, Pointer, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
+    from ..sieve import Sieve
 
 REPLACEMENTS = ".altinstr_replacement"
 _DIRECT_CALL = 2  # ALT_FLAG_DIRECT_CALL
@@ -32,17 +35,15 @@ class Alternatives(Table):
     strides = (12, 14)
     target_pointer = Pointer(4)
     has_spans = may_fall_through = True
+    constant_forms = tuple(bytes([opcode]) for opcode in (CALL, JMP, JMP_SHORT, INT3))
 
     def is_valid(self) -> bool:
-        site_sizes, sizes = self.rows[:, -2].astype(int), self.rows[:, -1].astype(int)
-        self.longest_site = int(site_sizes.max(initial=1))
-        in_code = self.program.in_code
-        return (
-            len(self.live) == len(self.rows)
-            and bool(in_code(self.sites + site_sizes, inclusive=True).all())
-            and bool(in_code((self.targets + sizes - 1)[sizes > 0]).all())
-            and bool((sizes <= site_sizes).all())
-        )
+        site_sizes, sizes = self.rows[:, -2], self.rows[:, -1]
+        self.longest_site = max(max(site_sizes.tobytes()), 1)
+        is_sound = self.program.in_code(self.sites + site_sizes, inclusive=True)
+        is_sound &= self.program.in_code(self.targets + sizes - 1) | (sizes == 0)
+        is_sound &= sizes <= site_sizes
+        return len(self.live) == len(self.rows) == np.count_nonzero(is_sound)
 
     @property
     def adjusts_everything(self) -> bool:
@@ -85,9 +86,70 @@ class Alternatives(Table):
         return NOWHERE
 
     def callees(self, draft: Draft) -> Addresses:
-        return np.array(
-            [self.callee(self.entry(row), draft) for row in self.live.tolist()], np.int64
-        )
+        """The same for every row of an unchanged draft."""
+        is_call = (self.rows[:, -1] >= 5) & (self.program.bytes_at(self.targets) == CALL)
+        return np.where(is_call | self._direct_calls(), self._branch_targets(), NOWHERE)
+
+    def _direct_calls(self) -> NDArray[np.bool_]:
+        return (self.rows[:, 10] & _DIRECT_CALL * self.adjusts_everything).astype(bool)
+
+    def _branch_targets(self) -> Addresses:
+        """For each row, where its replacement leads if it starts with a call or jump."""
+        stored = self.program.rel32_targets(self.targets + 1)
+        return np.where(self._direct_calls(), native_targets(self.sites, self.program), stored)
+
+    def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
+        """Nearly every replacement is one branch, or code that is the same wherever it runs."""
+        if not _padding_is_inert(sieve, self.longest_site):
+            return self._suspect_forms(draft, sieve, self.live.tolist())
+        branches: list[int] = []
+        irregular: list[int] = []
+        disturbed = self._disturbed_bytes(draft)
+        columns = (self.targets, self.rows[:, -1], self._direct_calls())
+        for row, (start, size, is_direct) in enumerate(
+            zip(*(c.tolist() for c in columns), strict=True)
+        ):
+            code = b"" if is_direct else self.program.read(start, size)
+            if is_direct:
+                branches.append(row)
+            elif size == 5 and code[0] in (CALL, JMP):
+                # The loader's value for the displacement is replaced, but a slide is not.
+                checked = range(start, start + (size if self.program.is_image else 1))
+                (branches if disturbed.isdisjoint(checked) else irregular).append(row)
+            elif not disturbed.isdisjoint(range(start, start + size)) or not _is_plain(code, sieve):
+                irregular.append(row)
+
+        found = []
+        if branches:
+            rows, call_sites = np.array(branches), draft.tables.call_sites
+            ends, targets = self.sites.take(rows) + 5, self._branch_targets().take(rows)
+            found += self._suspect_branches(sieve, rows, ends, targets)
+            if call_sites:
+                found += self._suspect_branches(sieve, rows, ends, call_sites.counted(targets))
+            # One that leads back into its replacement keeps its stored displacement.
+            found += rows[abs(targets - self.targets.take(rows)) <= 5].tolist()
+        return found + self._suspect_forms(draft, sieve, irregular)
+
+    def _disturbed_bytes(self, draft: Draft) -> set[int]:
+        """The bytes of replacements that a relocation or another table changes first."""
+        used = self.targets[self.rows[:, -1] > 0].tolist()
+        if not used:
+            return set()
+        low, high, fixups = min(used) - 8, max(used) + self.longest_site, self.program.fixups
+        near = slice(*fixups.address.searchsorted((low, high)))
+        # In an image, a relocation that does not slide has been applied for good.
+        changing = (fixups.slide[near] != 0) | (not self.program.is_image)
+        spans = [
+            *zip(
+                fixups.address[near][changing].tolist(),
+                fixups.size[near][changing].tolist(),
+                strict=True,
+            )
+        ]
+        for table in draft.tables.of(BranchTable):
+            sites = table.sites[(table.sites >= low) & (table.sites < high)]
+            spans += [(site, table.longest_site) for site in sites.tolist()]
+        return {address for start, size in spans for address in range(start, start + size)}
 
     def _replacements(self, entry: Entry, draft: Draft) -> Iterator[tuple[bytes, Cells]]:
         """Each way the replacement may look at the site, with bytes of the same shape."""
@@ -137,11 +199,11 @@ class Alternatives(Table):
                 continue
             first = inner.site - entry.target
             last = first + inner.table.site_size(inner, draft)
-            for code in inner.table.replacements:
+            for code in inner.table.constant_forms:
                 yield [*cells[:first], *code, *cells[first + len(code) :]]
-            now = np.array([draft.rel32_target(entry.target + last - 4)])
-            for _, targets in inner.table.destinations(now, draft):
-                moved = self.program.placement.distance(entry.site + last, int(targets[0]))
+            now = draft.rel32_target(entry.target + last - 4)
+            for _, target in inner.table.destinations_of(now, draft):
+                moved = self.program.placement.distance(entry.site + last, target)
                 yield [*cells[: last - 4], *moved, *cells[last:]]
 
 
@@ -155,6 +217,24 @@ def replacement_end(entry: Entry) -> int:
 
 def with_sizes(entry: Entry, site: int, replacement: int) -> bytes:
     return entry.raw[:-2] + bytes([site, replacement])
+
+
+@lru_cache(maxsize=1024)
+def _is_plain(code: bytes, sieve: Sieve) -> bool:
+    """Whether a replacement needs no adjusting, and is inert however its no-ops are merged."""
+    cells = list(code)
+    for instruction in Decoder(64, code):
+        if instruction.mnemonic == Mnemonic.NOP:
+            cells[instruction.ip : instruction.next_ip] = [ANY] * instruction.len
+    rest = tuple(dropwhile(ANY.__eq__, cells))  # leading no-ops are inert like all padding
+    is_call = code[:1] == bytes([CALL])
+    return not is_call and not _displacements(code) and sieve.is_inert(rest)
+
+
+@cache
+def _padding_is_inert(sieve: Sieve, longest: int) -> bool:
+    sizes = range(max(longest + 1, len(NOPS)))
+    return all(sieve.is_inert(_long_nop(size, jumps)) for size in sizes for jumps in (False, True))
 
 
 @lru_cache(maxsize=1024)

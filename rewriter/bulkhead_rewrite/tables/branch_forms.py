@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from ..cells import ANY, Addresses
-from .table import Entry, Form, Table, row_of
+from ..cells import Addresses
+from ..x86 import CALL
+from .table import Entry, Form, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
-    from ..patterns import PatternSet
+    from ..sieve import Sieve
 
 
 class BranchTable(Table):
@@ -23,32 +25,47 @@ class BranchTable(Table):
     """
 
     longest_site = 6
-    replacements: ClassVar[tuple[bytes, ...]] = ()  # constant code that may stand at any site
     cause: ClassVar[str]
+
+    @property
+    def has_destinations(self) -> bool:
+        return self.program.kernel is not None
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
         """Where branches that now lead to `targets` may be sent instead, with the cause."""
         yield from ()
+
+    def destinations_of(self, target: int, draft: Draft) -> list[tuple[str, int]]:
+        if target not in self._destinations:
+            found = self.destinations(np.array([target]), draft)
+            self._destinations[target] = [(cause, targets.item()) for cause, targets in found]
+        return self._destinations[target]
+
+    @cached_property
+    def _destinations(self) -> dict[int, list[tuple[str, int]]]:
+        return {}
 
     def site_size(self, entry: Entry, draft: Draft) -> int:
         return 5 if draft.read(entry.site, 1) in (b"\xe8", b"\xe9") else 6
 
     def forms(self, entry: Entry, draft: Draft) -> Iterator[Form]:
         end = entry.site + self.site_size(entry, draft)
-        for cause, targets in self.destinations(np.array([draft.rel32_target(end - 4)]), draft):
-            cells = self.program.placement.distance(end, int(targets[0]))
-            yield Form(end - 4, cells, cause, entry=entry)
-        for code in self.replacements:
+        for cause, target in self.destinations_of(draft.rel32_target(end - 4), draft):
+            yield Form(end - 4, self.program.placement.distance(end, target), cause, entry=entry)
+        for code in self.constant_forms:
             yield Form(entry.site, code, self.cause, entry=entry)
 
-    def suspects(self, draft: Draft, patterns: PatternSet) -> Addresses:
-        sites = self.sites[self.live]
-        opcodes = self.program.gather(sites, 0, 1)[:, 0]
-        ends = sites + np.where((opcodes == 0xE8) | (opcodes == 0xE9), 5, 6)
-        # Only a sequence that is under way can run into a site; the exact matcher decides.
-        found = [self._suspect(patterns, self.live, opcodes[:, None], row_of(ANY))]
-        found += [self._suspect(patterns, self.live, row_of(*code)) for code in self.replacements]
-        for _, targets in self.destinations(self.program.rel32_targets(ends - 4), draft):
-            cells = self.program.placement.distances(ends, targets)
-            found.append(self.live[patterns.suspect_rows(cells)])
-        return np.concatenate(found)
+    def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
+        if not self.has_destinations:
+            return []
+        sites = self.sites.take(self.live)
+        is_long = self.program.bytes_at(sites) | 1 != CALL | 1  # neither call nor jump
+        fields = sites + 1 + is_long
+        # A field follows an opcode, unless the table is wrong about its sites.
+        opcodes = self.program.bytes_at(fields - 1).tobytes()
+        if any(byte in opcodes for byte in sieve.patterns.first_bytes):
+            return self._suspect_forms(draft, sieve, self.live.tolist())
+        found = []
+        for _, targets in self.destinations(self.program.rel32_targets(fields), draft):
+            found += self._suspect_branches(sieve, self.live, fields + 4, targets)
+        return found

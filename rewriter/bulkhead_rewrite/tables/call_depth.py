@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..cells import Addresses, Cells, little_endian, sliding
+from ..cells import OPAQUE, Addresses, Cells, little_endian, sliding
 from ..program.fixups import NOWHERE
 from ..x86 import CALL, NOP
 from .branch_forms import BranchTable
@@ -20,7 +20,7 @@ from .table import Form, row_of
 
 if TYPE_CHECKING:
     from ..draft import Draft
-    from ..patterns import PatternSet
+    from ..sieve import Sieve
 
 # skl_call_thunk_template: `sarq $5, %gs:call_depth`, RIP-relative since 6.9 and absolute before.
 _TEMPLATE = re.compile(rb"\x65\x48\xc1(?:\x3d|\x3c\x25)....\x05", re.DOTALL)
@@ -43,11 +43,12 @@ UNCOUNTED = (
 class CallSites(BranchTable):
     name = ".call_sites"
     cause = "call with call-depth tracking"
+    has_destinations = True
 
     @cached_property
     def _template(self) -> tuple[int, bytes] | None:
-        rodata = self.program.region_named(".rodata")
-        if not self.program.is_image or not rodata:
+        rodata = self.program.is_image and self.program.region_named(".rodata")
+        if not rodata:
             return None
         offset = rodata.section.offset
         match = _TEMPLATE.search(self.program.elf.data, offset, offset + rodata.section.size)
@@ -59,11 +60,18 @@ class CallSites(BranchTable):
 
     @cached_property
     def uncounted(self) -> list[int]:
-        return [address for address in map(self.program.kernel_symbol, UNCOUNTED) if address]
+        names = UNCOUNTED if self.program.kernel else ()
+        return [address for address in map(self.program.kernel_symbol, names) if address]
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
-        counted = (targets != NOWHERE) & ~np.isin(targets, self.uncounted)
-        yield self.cause, np.where(counted, targets - self.padding_size, targets)
+        yield self.cause, self.counted(targets)
+
+    def counted(self, callees: Addresses) -> Addresses:
+        """Where calls lead once they are counted."""
+        is_counted = callees != NOWHERE
+        for address in self.uncounted:
+            is_counted &= callees != address
+        return np.where(is_counted, callees - self.padding_size, callees)
 
     def padding_form(self, callee: int, draft: Draft) -> Form | None:
         """What the padding before `callee` holds once a counted call leads there."""
@@ -89,15 +97,17 @@ class CallSites(BranchTable):
     def callees(self) -> Addresses:
         """For each live row, the function that it calls."""
         sites = self.sites[self.live]
-        is_call = self.program.gather(sites, 0, 1)[:, 0] == CALL
+        is_call = self.program.bytes_at(sites) == CALL
         return np.where(is_call, self.program.rel32_targets(sites + 1), NOWHERE)
 
-    def suspect_paddings(self, callees: Addresses, patterns: PatternSet) -> Addresses:
+    def suspect_paddings(self, callees: Addresses, sieve: Sieve) -> Addresses:
         """Those of `callees` whose padding may hold a sequence at some slide."""
         if not self._template or not len(callees):
             return callees[:0]
         template = self._template[1]
         if len(template) != _RELATIVE_SIZE:
-            return callees if len(patterns.suspect_rows(row_of(*template))) else callees[:0]
+            return callees[:0] if sieve.is_inert(template) else callees
+        if not sieve.is_inert((*template[:4], OPAQUE)) or not sieve.is_inert(template[8:]):
+            return callees
         before, after = row_of(*template[:4]), row_of(*template[8:])
-        return callees[patterns.suspect_slides(before, self._counter - callees, -1, after)]
+        return callees[sieve.suspect_slides(before, self._counter - callees, -1, after)]

@@ -7,5 +7,5 @@ class SealedEndbr(FixedFormTable):
     name = ".ibt_endbr_seal"
     longest_site = 4
     pins = "endbr64 marks the entry of its function"
-    form = bytes.fromhex("660f1f00")
+    constant_forms = (bytes.fromhex("660f1f00"),)
     cause = "sealed endbr64"

@@ -12,5 +12,5 @@ class FtraceSites(FixedFormTable):
     site_pointer = Pointer(0, relative=False)
     longest_site = 5
     pins = "ftrace expects this call at the start of its function"
-    form = NOPS[5]
+    constant_forms = (NOPS[5],)
     cause = "ftrace site"

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..cells import Addresses, Cells, little_endian
+from ..cells import Cells, little_endian
 from ..x86 import JMP, JMP_SHORT, NOPS
-from .table import Entry, Form, Pointer, Table, row_of
+from .table import Entry, Form, Pointer, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
-    from ..patterns import PatternSet
+    from ..sieve import Sieve
 
-_SHORT_OPCODES = (JMP_SHORT, NOPS[2][0])
-_LONG_OPCODES = (JMP, NOPS[5][0])
+_SIZES = np.zeros(256, np.int64)  # by first byte
+_SIZES[[JMP_SHORT, NOPS[2][0]]] = 2
+_SIZES[[JMP, NOPS[5][0]]] = 5
 
 
 class JumpLabels(Table):
@@ -26,13 +27,14 @@ class JumpLabels(Table):
     target_pointer = Pointer(4)
     longest_site = 5
     branches_to_target = may_fall_through = True
+    constant_forms = (bytes([JMP]), bytes([JMP_SHORT]), NOPS[2], NOPS[5])
 
     def is_valid(self) -> bool:
-        opcodes = self.program.gather(self.sites[self.live], 0, 1)
-        return super().is_valid() and bool(np.isin(opcodes, _SHORT_OPCODES + _LONG_OPCODES).all())
+        sizes = _SIZES.take(self.program.bytes_at(self.sites.take(self.live)))
+        return super().is_valid() and np.count_nonzero(sizes) == len(sizes)
 
     def site_size(self, entry: Entry, draft: Draft) -> int:
-        return 2 if draft.read(entry.site, 1)[0] in _SHORT_OPCODES else 5
+        return _SIZES.item(draft.read(entry.site, 1)[0]) or 5
 
     def forms(self, entry: Entry, draft: Draft) -> Iterator[Form]:
         size = self.site_size(entry, draft)
@@ -43,16 +45,12 @@ class JumpLabels(Table):
         yield Form(entry.site, jump, "static key, jumping", entry=entry)
         yield Form(entry.site, NOPS[size], "static key, falling through", entry=entry)
 
-    def suspects(self, draft: Draft, patterns: PatternSet) -> Addresses:
-        is_short = np.isin(self.program.gather(self.sites[self.live], 0, 1)[:, 0], _SHORT_OPCODES)
-        found = []
-        for rows, opcode, size in (
-            (self.live[is_short], JMP_SHORT, 2),
-            (self.live[~is_short], JMP, 5),
-        ):
-            distances = self.program.placement.distances(
-                self.sites[rows] + size, self.targets[rows]
-            )
-            found.append(self._suspect(patterns, rows, row_of(opcode), distances[:, : size - 1]))
-            found.append(self._suspect(patterns, rows, row_of(*NOPS[size])))
-        return np.concatenate(found)
+    def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
+        sites, targets = self.sites.take(self.live), self.targets.take(self.live)
+        is_short = _SIZES.take(self.program.bytes_at(sites)) == 2
+        displacements = (targets - sites - 2)[is_short, None] & 255
+        found: list[int] = self.live[is_short].take(sieve.suspect_rows(displacements)).tolist()
+        long = (~is_short).nonzero()[0]
+        return found + self._suspect_branches(
+            sieve, self.live[long], sites[long] + 5, targets[long]
+        )

@@ -6,5 +6,5 @@ from .fixed_forms import FixedFormTable
 
 class Locks(FixedFormTable):
     name = ".smp_locks"
-    form = bytes([DS])
+    constant_forms = (bytes([DS]),)
     cause = "lock prefix on one CPU"

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..cells import ANY, Addresses
-from ..program.fixups import NOWHERE
+from ..cells import Addresses
+from ..program.symbols import Symbols
 from ..x86 import CALL, ESCAPE, INT3, nops
 from .branch_forms import BranchTable
-from .table import Entry, Form, row_of
+from .table import Entry, Form
 
 if TYPE_CHECKING:
     from ..draft import Draft
-    from ..patterns import PatternSet
+    from ..sieve import Sieve
 
 _REGISTERS = (
     "rax",
@@ -42,14 +42,12 @@ class Retpolines(BranchTable):
     cause = "inline indirect branch"
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
-        symbol = self.program.kernel_symbol
-        for family, cause in _THUNK_FAMILIES.items():
-            redirected = np.full_like(targets, NOWHERE)
-            for register in _REGISTERS:
-                if other := symbol(f"__x86_indirect_{family}_{register}"):
-                    redirected[targets == symbol(f"__x86_indirect_thunk_{register}")] = other
-            if redirected.any():
-                yield cause, np.where(redirected == NOWHERE, targets, redirected)
+        kernel = self.program.kernel
+        for cause, thunks, others in _thunk_families(kernel.symbols) if kernel else ():
+            index = thunks[:-1].searchsorted(targets)
+            is_redirected = thunks.take(index) == targets
+            if is_redirected.any():
+                yield cause, np.where(is_redirected, others.take(index), targets)
 
     def forms(self, entry: Entry, draft: Draft) -> Iterator[Form]:
         yield from super().forms(entry, draft)
@@ -57,18 +55,30 @@ class Retpolines(BranchTable):
         for code in sorted(_inline_forms(opcode)):
             yield Form(entry.site, code, self.cause, entry=entry)
 
-    def suspects(self, draft: Draft, patterns: PatternSet) -> Addresses:
-        if _inline_form_is_suspect(patterns):
-            return self.live
-        led_into = self._suspect(patterns, self.live, row_of(ANY))
-        return np.concatenate([super().suspects(draft, patterns), led_into])
+    def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
+        if _inline_forms_are_inert(sieve):
+            return super()._suspect_fields(draft, sieve)
+        return self._suspect_forms(draft, sieve, self.live.tolist())
+
+
+@lru_cache(maxsize=1)
+def _thunk_families(symbols: Symbols) -> list[tuple[str, Addresses, Addresses]]:
+    """For each family a cause, the usual thunks in order, and the thunks that stand in."""
+    named, families = dict(symbols.containing("__x86_indirect_")), []
+    for family, cause in _THUNK_FAMILIES.items():
+        names = ((f"__x86_indirect_thunk_{r}", f"__x86_indirect_{family}_{r}") for r in _REGISTERS)
+        pairs = sorted((named[a], named[b]) for a, b in names if a in named and b in named)
+        if pairs:
+            thunks, others = np.array(pairs, np.int64).T
+            families.append((cause, thunks, others))
+    return families
 
 
 @cache
-def _inline_form_is_suspect(patterns: PatternSet) -> bool:
-    opcodes = (b"\xe8", b"\xe9", b"\x2e\xe8", b"\x2e\xe9", b"\x0f\x84")
-    forms = frozenset().union(*map(_inline_forms, opcodes))
-    return any(len(patterns.suspect_rows(row_of(*code))) for code in forms)
+def _inline_forms_are_inert(sieve: Sieve) -> bool:
+    conditional = (bytes([ESCAPE, 0x80 + condition]) for condition in range(16))
+    opcodes = (b"\xe8", b"\xe9", b"\x2e\xe8", b"\x2e\xe9", *conditional)
+    return all(sieve.is_inert(code) for opcode in opcodes for code in _inline_forms(opcode))
 
 
 @cache

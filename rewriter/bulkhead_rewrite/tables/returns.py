@@ -21,14 +21,14 @@ _NOT_OTHER_THUNKS = ("__", "x86_", "set_")
 
 class Returns(BranchTable):
     name = ".return_sites"
-    replacements = (bytes([RET]) + traps(4),)
+    constant_forms = (bytes([RET]) + traps(4),)
     cause = "plain return"
 
     @cached_property
     def thunks(self) -> dict[str, int]:
         kernel = self.program.kernel
-        named = kernel.symbols.ending_with("_return_thunk") if kernel else {}
-        return {n: address for n, address in named.items() if not n.startswith(_NOT_OTHER_THUNKS)}
+        named = kernel.symbols.containing("_return_thunk\0") if kernel else []
+        return {name: address for name, address in named if not name.startswith(_NOT_OTHER_THUNKS)}
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
         for name, address in self.thunks.items():

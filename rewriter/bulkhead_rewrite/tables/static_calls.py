@@ -23,14 +23,14 @@ class StaticCalls(BranchTable):
     name = ".static_call_sites"
     bounds = ("__start_static_call_sites", "__stop_static_call_sites")
     strides = (8,)
-    replacements = (NOPS[5], bytes([RET]) + traps(4), bytes.fromhex("2e2e2e31c0"))
+    constant_forms = (NOPS[5], bytes([RET]) + traps(4), bytes.fromhex("2e2e2e31c0"))
     cause = "static call"
 
     def first_targets(self, trampolines: Addresses) -> Addresses:
         kernel = self.program.kernel
         if not kernel:
             return np.full_like(trampolines, NOWHERE)
-        jumps = kernel.in_code(trampolines) & (kernel.gather(trampolines, 0, 1)[:, 0] == JMP)
+        jumps = kernel.in_code(trampolines) & (kernel.bytes_at(trampolines) == JMP)
         return np.where(jumps, kernel.rel32_targets(trampolines + 1), NOWHERE)
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:

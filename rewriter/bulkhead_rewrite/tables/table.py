@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from ..cells import Addresses, CellMatrix, Cells
 from ..errors import InputError
-from ..program.fixups import NOWHERE
+from ..program.fixups import NOWHERE, Fixups
 from ..program.program import Program, Region
 
 if TYPE_CHECKING:
     from ..draft import Draft
-    from ..patterns import PatternSet
+    from ..sieve import Sieve
 
 
 @dataclass(frozen=True)
@@ -62,39 +62,46 @@ class Table:
     longest_site = 1
     branches_to_target: ClassVar[bool] = False
     has_spans: ClassVar[bool] = False  # a site is a range of instructions that is patched whole
+    constant_forms: ClassVar[tuple[bytes, ...]] = ()  # all that `forms` writes beside fields
     may_fall_through: ClassVar[bool] = False  # a jump at a site may become a no-op
     pins: ClassVar[str | None] = None  # why a site cannot move, if it cannot
 
-    def __init__(self, program: Program, region: Region, start: int, end: int, stride: int) -> None:
-        self.program = program
-        self.region = region
-        self.start = start
-        self.stride = stride
-        rows = program.bytes_of(region)[start - region.start : end - region.start]
-        self.rows = rows.reshape(-1, stride)
-        self.sites = self.column(self.site_pointer)
-        self.targets = (
-            self.column(self.target_pointer) if self.target_pointer else np.zeros_like(self.sites)
-        )
-        self.live = np.flatnonzero(program.in_code(self.sites))
+    def __init__(
+        self, program: Program, region: Region, start: int, end: int, stride: int, pointers: Fixups
+    ) -> None:
+        self.program, self.region = program, region
+        self.start, self.end, self.stride = start, end, stride
+        first = region.section.offset + start - region.start
+        self.rows = program.file_bytes[first : first + end - start].reshape(-1, stride)
+        self.sites = self._column(self.site_pointer, pointers)
+        if self.target_pointer:
+            self.targets = self._column(self.target_pointer, pointers)
+        else:
+            self.targets = np.zeros(len(self.sites), np.int64)
+        self.live: Addresses = program.in_code(self.sites).nonzero()[0]
 
     @classmethod
-    def find(cls, program: Program) -> Iterator[Self]:
-        for region, start, end in cls._locations(program):
-            strides = (stride for stride in cls.strides if (end - start) % stride == 0)
-            layouts = (cls(program, region, start, end, stride) for stride in strides)
-            table = next((layout for layout in layouts if layout.is_valid()), None)
-            if table is None:
+    def find(cls, program: Program, regions: Sequence[Region], pointers: Fixups) -> Iterator[Self]:
+        """The tables in `regions`, which bear the name. In an object `pointers` fill them in."""
+        for region, start, end in cls._locations(program, regions):
+            for stride in cls.strides:
+                if (end - start) % stride == 0:
+                    table = cls(program, region, start, end, stride, pointers)
+                    if table.is_valid():
+                        yield table
+                        break
+            else:
                 raise InputError(
                     f"the entries of {region.section.name if not cls.bounds else cls.name} fit no "
                     "known layout; the file is damaged, or its kernel is not supported"
                 )
-            yield table
 
     @classmethod
-    def _locations(cls, program: Program) -> Iterator[tuple[Region, int, int]]:
-        regions = [region for region in program.regions if cls.is_named(region.section.name)]
-        yield from ((region, region.start, region.end) for region in regions)
+    def _locations(
+        cls, program: Program, regions: Sequence[Region]
+    ) -> Iterator[tuple[Region, int, int]]:
+        for region in regions:
+            yield region, region.start, region.end
         if cls.bounds and program.is_image and not regions:
             start, end = map(program.kernel_symbol, cls.bounds)
             if start is not None and end is not None and start < end:
@@ -107,22 +114,25 @@ class Table:
     def is_named(cls, section_name: str) -> bool:
         return section_name == cls.name
 
-    def column(self, pointer: Pointer) -> Addresses:
-        fields = self.start + pointer.offset + self.stride * np.arange(len(self.rows))
+    def _column(self, pointer: Pointer, pointers: Fixups) -> Addresses:
+        fields = np.arange(self.start + pointer.offset, self.end, self.stride)
         if self.program.is_image:
             stored = self.rows[:, pointer.offset : pointer.offset + pointer.size]
-            values = np.ascontiguousarray(stored).view(f"<i{pointer.size}")[:, 0].astype(np.int64)
+            values = stored.view(f"<i{pointer.size}")[:, 0].astype(np.int64)
             return np.where(values == 0, NOWHERE, fields + values) if pointer.relative else values
-        relocations = self.program.relocations_of(self.region)
-        row, offset = np.divmod(relocations["address"] - self.start, self.stride)
-        here = (offset == pointer.offset) & (relocations["relative"] == pointer.relative)
-        values = np.full(len(self.rows), NOWHERE, np.int64)
-        values[row[here]] = relocations["target"][here]
-        return values
+        if not len(pointers.address):
+            return np.full_like(fields, NOWHERE)
+        rows, is_filled = pointers.find(fields)
+        is_filled &= pointers.relative.take(rows) == pointer.relative
+        return pointers.target.take(rows) * is_filled
 
     def entry(self, row: int) -> Entry:
-        site, target = int(self.sites[row]), int(self.targets[row])
+        site, target = self.sites.item(row), self.targets.item(row)
         return Entry(self, row, site, target, self.rows[row].tobytes())
+
+    @property
+    def is_patched(self) -> bool:
+        return type(self).forms is not Table.forms
 
     def is_valid(self) -> bool:
         """Whether the entries make sense at this stride. The kernel skips those that are zero."""
@@ -135,30 +145,33 @@ class Table:
         """Everything that the kernel may write because of this entry."""
         yield from ()
 
-    def suspects(self, draft: Draft, patterns: PatternSet) -> Addresses:
-        """The rows whose forms may hold a sequence. Large tables override this to work in bulk."""
-        by_width: dict[int, tuple[list[int], list[int], list[Cells]]] = {}
-        found = []
-        for row in self.live.tolist():
-            for form in self.forms(self.entry(row), draft):
-                if not isinstance(form.cells, bytes) and bytes in map(type, form.cells):
-                    found.append(row)  # slides are for the exact matcher
-                    continue
-                rows, addresses, cells = by_width.setdefault(len(form.cells), ([], [], []))
-                rows.append(row)
-                addresses.append(form.address)
-                cells.append(list(form.cells))
-        for rows, addresses, cells in by_width.values():
-            before = self.program.gather(np.array(addresses), -patterns.reach, 0)
-            found += [rows[i] for i in patterns.suspect_rows(before, np.array(cells, np.uint16))]
-        return np.array(found, np.int64)
+    def suspects(self, draft: Draft, sieve: Sieve) -> list[int]:
+        """The rows whose forms may hold a sequence, unless it starts with an opening."""
+        if all(map(sieve.is_inert, self.constant_forms)):
+            return self._suspect_fields(draft, sieve)
+        return self._suspect_forms(draft, sieve, self.live.tolist())
 
-    def _suspect(self, patterns: PatternSet, rows: Addresses, *form: CellMatrix) -> Addresses:
-        """Those of `rows` in which a sequence may arise when `form` is written at the site."""
-        if not len(rows):
-            return rows
-        before = self.program.gather(self.sites[rows], -patterns.reach, 0)
-        return rows[patterns.suspect_rows(before, *form)]
+    def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
+        """The same in bulk, given that the constant forms are harmless."""
+        return []
+
+    def _suspect_forms(self, draft: Draft, sieve: Sieve, rows: Iterable[int]) -> list[int]:
+        def is_suspect(form: Form) -> bool:
+            cells = (*draft.read(form.address - 1, 1), *form.cells)
+            return bytes in map(type, cells) or sieve.may_start_in(cells)
+
+        return [row for row in rows if any(map(is_suspect, self.forms(self.entry(row), draft)))]
+
+    def _suspect_branches(
+        self, sieve: Sieve, rows: Addresses, ends: Addresses, targets: Addresses
+    ) -> list[int]:
+        """Those of `rows` in which a sequence may start in the displacement from end to target."""
+        known = self.program.placement.foreseeable(ends, targets)
+        if not len(known):
+            return []
+        cells = self.program.placement.distances(ends.take(known), targets.take(known))
+        found: list[int] = rows.take(known.take(sieve.suspect_rows(cells))).tolist()
+        return found
 
 
 def row_of(*cells: int) -> CellMatrix:

@@ -1,0 +1,148 @@
+"""Where a whole program holds sequences, or may come to: the sieve, applied to all that changes."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..cells import ANY, Addresses, CellMatrix
+from ..draft import Draft
+from ..patterns import PatternSet
+from ..program.program import Region
+from ..sieve import sieve_for
+from .matcher import Hit
+
+Window = tuple[int, int]
+
+_LONGEST_GAP = 4096  # between sections that are quicker to search together
+_FIELD = 4
+
+
+class Suspects:
+    def __init__(self, draft: Draft, patterns: PatternSet) -> None:
+        self.draft, self.program = draft, draft.program
+        self.sieve, self.reach = sieve_for(patterns), patterns.reach
+        self.stored_hits: list[Hit] = []
+        self.unresolved_fields = 0
+        self._openings: list[int] = []
+        for regions in self._neighbouring_code():
+            self._search(regions)
+
+    def windows(self, counted_callees: Addresses) -> set[Window]:
+        """Every sequence that is not stored as such overlaps one of these."""
+        windows, call_sites = set(), self.draft.tables.call_sites
+        for table in self.draft.tables.all:
+            for row in set(table.suspects(self.draft, self.sieve)):
+                entry = table.entry(row)
+                windows.add((entry.site, entry.site + max(table.site_size(entry, self.draft), 1)))
+        if call_sites and len(counted_callees):
+            suspect = call_sites.suspect_paddings(counted_callees, self.sieve).tolist()
+            windows.update((function - call_sites.padding_size, function) for function in suspect)
+        if self._openings:
+            windows.update((at, at + 1) for at in self._openings_that_change(counted_callees))
+        fields = self._sliding_fields() if self.program.is_image else self._relocated_fields()
+        windows.update((address, address + _FIELD) for address in fields)
+        if not self.program.is_image:
+            windows.update((region.end - 1, region.end) for region in self._open_ended())
+        return windows
+
+    def _neighbouring_code(self) -> Iterator[list[Region]]:
+        group: list[Region] = []
+        end = 0
+        for region in self.program.code:
+            if group and not end <= region.section.offset < end + _LONGEST_GAP:
+                yield group
+                group = []
+            group.append(region)
+            end = region.section.offset + region.section.size
+        if group:
+            yield group
+
+    def _search(self, regions: list[Region]) -> None:
+        # In an image the next section follows at once, so a sequence can run on into it.
+        overrun = self.reach * self.program.is_image
+        first, last = regions[0].section, regions[-1].section
+        code = self.program.file_bytes[first.offset : last.offset + last.size + overrun]
+        sequences, openings = self.sieve.search(code)
+        if not sequences and not openings:
+            return
+        offsets = [offset for offset, _ in sequences]
+        openings.sort()
+        for region in regions:
+            low = region.section.offset - first.offset
+            high, shift = low + region.section.size, region.start - low
+            for offset, encoding in sequences[
+                bisect_left(offsets, low) : bisect_left(offsets, high)
+            ]:
+                if (end := offset + len(encoding.accepts)) <= high + overrun:
+                    cells = tuple(code[offset:end].tobytes())
+                    self.stored_hits.append(Hit(offset + shift, encoding.pattern, cells))
+            inside = openings[bisect_left(openings, low) : bisect_left(openings, high + overrun)]
+            self._openings += [offset + shift for offset in inside]
+
+    def _openings_that_change(self, counted_callees: Addresses) -> Iterator[int]:
+        """The openings whose next byte may lie in a field, a site or counted padding."""
+        openings = np.array(self._openings)
+        spans = [(self.program.fixups.address, _FIELD)]
+        for table, entries in self.draft.entries.items():
+            if table.is_patched:
+                spans.append((entries.original_addresses, table.longest_site))
+        if call_sites := self.draft.tables.call_sites:
+            spans.append((counted_callees - call_sites.padding_size, 1))
+        for starts, size in spans:
+            is_inside = starts.searchsorted(openings - size, "right") < starts.searchsorted(
+                openings, "right"
+            )
+            yield from openings[is_inside].tolist()
+
+    def _open_ended(self) -> Iterator[Region]:
+        for region in self.program.code:
+            end = region.section.offset + region.section.size
+            tail = self.program.elf.data[max(end - self.reach, region.section.offset) : end]
+            if self.sieve.may_start_in(tail):
+                yield region
+
+    def _sliding_fields(self) -> Iterator[int]:
+        program, anything = self.program, np.full((1, 1), ANY, np.uint16)
+        uncertain = np.sort(
+            np.concatenate(
+                [
+                    program.fixups.address + 2,
+                    *(t.sites for t in self.draft.tables.all if t.is_patched),
+                ]
+            ),
+            kind="stable",
+        )
+        for direction in (+1, -1):
+            fields = program.fixups.address[program.fixups.slide == direction]
+            for is_second_look in (False, True):
+                before, values = program.bytes_at(fields - 1), program.integers_at(fields, _FIELD)
+                after = self._after(fields + _FIELD, uncertain) if is_second_look else anything
+                fields = fields[
+                    self.sieve.suspect_slides(before[:, None], values, direction, after)
+                ]
+            yield from fields.tolist()
+
+    def _after(self, addresses: Addresses, uncertain: Addresses) -> CellMatrix:
+        """The stored bytes from each address on, until a site or a slide makes them uncertain."""
+        cells = self.program.gather(addresses, 0, self.reach)
+        certain = np.append(uncertain, 0)[uncertain.searchsorted(addresses)] - addresses
+        cells[np.arange(self.reach) >= certain[:, None]] = ANY
+        return cells
+
+    def _relocated_fields(self) -> list[int]:
+        """Also counts the fields that depend on where the code is loaded."""
+        fixups, placement = self.program.fixups, self.program.placement
+        self.unresolved_fields = len(fixups.address)
+        rows = placement.foreseeable(fixups.address, fixups.target)
+        if not len(rows):
+            return []
+        fields, targets = fixups.address.take(rows), fixups.target.take(rows)
+        cells, absolute = placement.distances(fields, targets), ~fixups.relative.take(rows)
+        if np.count_nonzero(absolute):
+            cells[absolute] = placement.absolutes(targets[absolute])
+        # What is not known of a field is always its high end.
+        self.unresolved_fields -= int(np.count_nonzero(cells[:, -1] < 256))
+        before = self.program.bytes_at(fields - 1)[:, None]
+        found: list[int] = fields.take(self.sieve.suspect_rows(before, cells)).tolist()
+        return found
