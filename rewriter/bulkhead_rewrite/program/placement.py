@@ -1,6 +1,7 @@
 """What can be said about addresses before the code is loaded."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..cells import OPAQUE, Addresses, CellMatrix, Cells, byte_columns, little_endian
 from .fixups import NOWHERE
@@ -44,7 +45,8 @@ class SectionPlacement(Placement):
         return target != NOWHERE and origin >> REGION_BITS == target >> REGION_BITS
 
     def foreseeable(self, origins: Addresses, targets: Addresses) -> Addresses:
-        return np.equal(origins >> REGION_BITS, targets >> REGION_BITS).nonzero()[0]
+        is_same_section: NDArray[np.bool_] = origins >> REGION_BITS == targets >> REGION_BITS
+        return is_same_section.nonzero()[0]
 
     def distance(self, origin: int, target: int) -> Cells:
         is_known = origin >> REGION_BITS == target >> REGION_BITS
