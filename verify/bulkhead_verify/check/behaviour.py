@@ -87,7 +87,9 @@ class Behaviour:
         if not (work and thorough):
             return [State(self._seed + 1)]
         # Random values all but never equal a constant, or miss all of a mask's bits.
-        immediates = [op for instruction in work for op in instruction.operands if isinstance(op, int)]
+        immediates = [
+            op for instruction in work for op in instruction.operands if isinstance(op, int)
+        ]
         constants = dict.fromkeys(c for value in (0, *immediates) for c in (value, ~value))
         chosen = [None] * (_RANDOM_STATES - 1) + list(constants)[:_MOST_CONSTANTS]
         return [State(self._seed + number, c) for number, c in enumerate(chosen, 1)]
@@ -119,14 +121,21 @@ class Behaviour:
 
     def _stray_entries(self) -> Iterator[Difference]:
         edits, place = self._edits, self._edits.new.program.place
-        met = {mark for fetched in self._met_in_new for mark in fetched.marks if _fits(mark, fetched)}
+        met = {
+            mark for fetched in self._met_in_new for mark in fetched.marks if _fits(mark, fetched)
+        }
         for mark in edits.new_marks:
             if mark not in met:
-                yield Difference(place(mark.row[0]), f"a new entry of {mark.table} names no instruction that runs")
+                yield Difference(
+                    place(mark.row[0]),
+                    f"a new entry of {mark.table} names no instruction that runs",
+                )
         applied = {patch for fetched in self._met_in_new for patch in fetched.patches}
         for patch in edits.new_patches:
             if patch not in applied:
-                yield Difference(place(patch.site.start), "a changed alternative patches nothing that runs")
+                yield Difference(
+                    place(patch.site.start), "a changed alternative patches nothing that runs"
+                )
 
         # An entry on an instruction that no run made fault is still not to be lost or altered.
         kept = {mark.row[2] for mark in edits.new_marks if mark.table == tables.EXCEPTIONS}
@@ -173,7 +182,9 @@ class _Mismatch(Exception):
 def _fits(mark: tables.Mark, fetched: Fetched) -> bool:
     """An exception entry counts only at the first byte. The others' offsets were compared."""
     instruction = fetched.instruction
-    return mark.table != tables.EXCEPTIONS or bool(instruction and mark.row[0] == instruction.address)
+    return mark.table != tables.EXCEPTIONS or bool(
+        instruction and mark.row[0] == instruction.address
+    )
 
 
 def _configurations(features: set[int]) -> list[Features]:

@@ -129,7 +129,9 @@ class Cpu:
         if self.state.constant is not None and memory and instruction.mnemonic != "lea":
             address = self.address_of(memory)
             for offset in range(memory.size):
-                self.state.planted.setdefault(address + offset, self.state.constant >> 8 * offset & 0xFF)
+                self.state.planted.setdefault(
+                    address + offset, self.state.constant >> 8 * offset & 0xFF
+                )
         top = self["rsp"] if instruction.mnemonic in ("pop", "popfq") else None
         # Unicorn would act on the trap and interrupt flags, so it never sees them.
         if instruction.mnemonic == "pushfq":
@@ -149,7 +151,9 @@ class Cpu:
         engine = _engine()
         for name in self._unsent:
             value = self._known[name]
-            engine.unicorn.reg_write(_IDS[name], value & _EMULATED_FLAGS if name == FLAGS else value)
+            engine.unicorn.reg_write(
+                _IDS[name], value & _EMULATED_FLAGS if name == FLAGS else value
+            )
         self._known, self._unsent = {}, set()
         return engine.run(instruction, self)
 

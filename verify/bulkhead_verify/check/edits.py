@@ -80,7 +80,9 @@ class Edits:
 
     def _changed_sites(self, replacement_bytes: set[int]) -> list[range]:
         if len(self.old.patches) != len(self.new.patches):
-            raise Unsound(".altinstructions", "the number of alternatives or paravirt sites differs")
+            raise Unsound(
+                ".altinstructions", "the number of alternatives or paravirt sites differs"
+            )
         sites = []
         for before, after in zip(self.old.patches, self.new.patches, strict=True):
             if before != after or not replacement_bytes.isdisjoint(before.replacement):

@@ -36,7 +36,9 @@ def privileged_inputs(instruction: Instruction, cpu: Cpu) -> Facts:
     if name in ("lgdt", "lidt") and memory:
         address = cpu.address_of(memory)
         return {"the address": address, "the operand": cpu.load(address, _TABLE_REGISTER_SIZE)}
-    return {} if name in ("sldt", "str") else {"the operand": cpu.value_of(instruction.operands[-1])}
+    return (
+        {} if name in ("sldt", "str") else {"the operand": cpu.value_of(instruction.operands[-1])}
+    )
 
 
 def apply_privileged(instruction: Instruction, cpu: Cpu) -> None:
@@ -67,7 +69,9 @@ def opaque_inputs(instruction: Instruction, cpu: Cpu) -> Facts:
     facts["decorations"] = [part.partition("}")[0] for part in instruction.text.split("{")[1:]]
     if explicit != 1 or instruction.mnemonic.startswith("rep"):
         return facts | cpu.snapshot()
-    hidden = [n for stem, names in _HIDDEN_INPUTS.items() if stem in instruction.mnemonic for n in names]
+    hidden = [
+        n for stem, names in _HIDDEN_INPUTS.items() if stem in instruction.mnemonic for n in names
+    ]
     return facts | {name: cpu[name] for name in (FLAGS, *instruction.implicit_reads, *hidden)}
 
 

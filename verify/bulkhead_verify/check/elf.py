@@ -72,7 +72,9 @@ class Elf:
         self.program_headers = range(phoff, phoff + phnum * PROGRAM_HEADER_SIZE)
         self.section_headers = range(shoff, shoff + shnum * SECTION_HEADER_SIZE)
         self.sections = _read_sections(data)
-        self.end = max([self.section_headers.stop, *(s.stored.stop for s in self.sections if s.stored)])
+        self.end = max(
+            [self.section_headers.stop, *(s.stored.stop for s in self.sections if s.stored)]
+        )
         if not shnum or len(self.sections) != shnum or self.end > len(data):
             raise BadInput("its section headers are missing or cut short; get an intact copy")
         self.is_image = kind != 1

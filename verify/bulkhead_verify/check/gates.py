@@ -62,13 +62,17 @@ class Examination:
             if not forbidden:
                 wanted = effects.privileged_inputs(instruction, _cpu(*request))
                 if self._pass(self._start, _cpu(*request)) != _Passage(_RETURNS, [wanted]):
-                    raise self._unsound(f"does not carry out a request with {register} = {value:#x}")
+                    raise self._unsound(
+                        f"does not carry out a request with {register} = {value:#x}"
+                    )
             elif self._pass(self._start, _cpu(*request)) != _Passage(_REPORTS):
                 raise self._unsound("does not refuse a forbidden write")
             elif self._pass(instruction.address, _cpu(*request)).outcome != _HALTS:
                 raise self._unsound("does not halt when entered past its first check")
 
-        entries = [m.row for m in self._fetch(instruction.address).marks if m.table == tables.EXCEPTIONS]
+        entries = [
+            m.row for m in self._fetch(instruction.address).marks if m.table == tables.EXCEPTIONS
+        ]
         for site, fixup, data in entries:
             passage = self._pass(fixup, Cpu(State(0)))
             if (site, data, passage) != (instruction.address, faults.DEFAULT, _Passage(_REPORTS)):
@@ -84,7 +88,13 @@ class Examination:
         name = effects.privileged_name(self._instruction)
         register, pivot = ("rcx", _PKRS) if name == "wrmsr" else ("rax", _CR0_WP)
         values = [State(seed).noise(0) for seed in range(_SEEDS)] + [0, (1 << 64) - 1]
-        values += [op % (1 << 64) for i in self._body if i.kind is Kind.ORDINARY for op in i.operands if isinstance(op, int)]
+        values += [
+            op % (1 << 64)
+            for i in self._body
+            if i.kind is Kind.ORDINARY
+            for op in i.operands
+            if isinstance(op, int)
+        ]
         if name in ("wrmsr", "mov to cr0"):
             values += [pivot, pivot - 1, pivot + 1, *(pivot ^ 1 << bit for bit in (*range(33), 63))]
         for value in values:
@@ -104,7 +114,9 @@ class Examination:
 
     def _fetch(self, address: int) -> Fetched:
         fetched = self._fetched[address] = self._text.fetch(address, None)
-        expected = (tables.EXCEPTIONS,) if address == self._instruction.address else (tables.RETURNS,)
+        expected = (
+            (tables.EXCEPTIONS,) if address == self._instruction.address else (tables.RETURNS,)
+        )
         if fetched.patches or any(mark.table not in expected for mark in fetched.marks):
             raise self._unsound("holds a site that the kernel patches")
         return fetched
@@ -134,7 +146,11 @@ class Examination:
                 halted_at.add(address)
             elif instruction.target is not None and instruction.kind is Kind.JUMP:
                 address = instruction.target
-            elif instruction.target is not None and instruction.kind is Kind.BRANCH and instruction.condition is not None:
+            elif (
+                instruction.target is not None
+                and instruction.kind is Kind.BRANCH
+                and instruction.condition is not None
+            ):
                 if _holds(instruction.condition, cpu[FLAGS]):
                     address = instruction.target
             elif instruction.kind is not Kind.NOP:
@@ -147,7 +163,9 @@ class Examination:
         thunk = program.symbols.by_name.get(_RETURN_THUNK)
         listed = [mark.row[0] for mark in fetched.marks if mark.table == tables.RETURNS]
         if instruction.kind is Kind.RETURN:
-            if instruction.raw != b"\xc3" or (thunk is not None and len(self._text.tables.rows(tables.RETURNS))):
+            if instruction.raw != b"\xc3" or (
+                thunk is not None and len(self._text.tables.rows(tables.RETURNS))
+            ):
                 raise self._unsound("returns without the return thunk, which mitigations need")
         elif thunk is None or instruction.target != thunk:
             if listed:

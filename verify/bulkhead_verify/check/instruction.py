@@ -24,7 +24,9 @@ for _whole in REGISTERS:
     _stem = _whole[1:]
     _numbered = [_whole + suffix for suffix in "dwb"]
     _parts = _numbered if _stem.isdigit() else ["e" + _stem, _stem, _stem.removesuffix("x") + "l"]
-    PARTS |= {n: (_whole, bits, 0) for n, bits in zip([_whole, *_parts], (64, 32, 16, 8), strict=True)}
+    PARTS |= {
+        n: (_whole, bits, 0) for n, bits in zip([_whole, *_parts], (64, 32, 16, 8), strict=True)
+    }
 
 
 class Kind(Enum):
@@ -187,7 +189,9 @@ def _describe(decoded: Any, address: int) -> Instruction:
                 base, displacement = None, address + len(raw) + displacement
                 relative_field = (decoded.modrm_offset + 1, 4)
             index = None if index in ("riz", "eiz") else index
-            operands.append(Memory(segment, base, index, mem.scale, displacement, operand.size, bits))
+            operands.append(
+                Memory(segment, base, index, mem.scale, displacement, operand.size, bits)
+            )
     kind, target = _kind(mnemonic, tuple(operands)), None
     if kind in (Kind.JUMP, Kind.BRANCH, Kind.CALL) and isinstance(operands[0], int):
         target, relative_field = operands[0], (decoded.imm_offset, len(raw) - decoded.imm_offset)

@@ -85,7 +85,9 @@ def _addresses(data: bytes, start: int, count: int) -> list[int] | None:
     (base,) = struct.unpack_from("<q", data, base_at)
     offsets = np.frombuffer(data, "<i4", count, start).astype(np.int64)
     # With absolute per-CPU symbols, the others are stored negated.
-    found = np.where(offsets < 0, base - 1 - offsets, offsets) if offsets[-1] < 0 else base + offsets
+    found = (
+        np.where(offsets < 0, base - 1 - offsets, offsets) if offsets[-1] < 0 else base + offsets
+    )
     ordered = found.view(np.uint64)
     in_order = bool((ordered[1:] >= ordered[:-1]).all())
     return list(found.tolist()) if KERNEL_MAP <= base < 0 and in_order else None

@@ -11,7 +11,11 @@ from bulkhead_verify.check.trace import Event
 def as_event(mark: Mark, fetched: Fetched, instruction: Instruction) -> Event | None:
     """An entry has followed its instruction if both runs meet it at the same point, like this."""
     site, *data = mark.row
-    offset = site - (instruction.address if site in range(instruction.address, instruction.end) else fetched.stored_at)
+    offset = site - (
+        instruction.address
+        if site in range(instruction.address, instruction.end)
+        else fetched.stored_at
+    )
     facts: Facts = {"its data": tuple(data), "its offset in the instruction": offset}
     match mark.table:
         case tables.EXCEPTIONS:

@@ -150,7 +150,9 @@ def _paravirt_patches(all_tables: Tables) -> list[Patch]:
 
 def _alternatives(all_tables: Tables) -> list[Patch]:
     patches: list[Patch] = []
-    for site, source, feature, *flags, length, size in all_tables.rows(tables.ALTERNATIVES).tolist():
+    for site, source, feature, *flags, length, size in all_tables.rows(
+        tables.ALTERNATIVES
+    ).tolist():
         # The layout with a flags field is that of the kernels that adjust every relative operand.
         patch = Patch(
             site=range(site, site + length),

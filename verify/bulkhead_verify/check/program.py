@@ -87,7 +87,11 @@ class Program:
     def read(self, address: int, size: int) -> bytes:
         """Fewer bytes where the section ends."""
         segment = self.segment_at(address)
-        return segment.data[address - segment.start : address - segment.start + size] if segment else b""
+        return (
+            segment.data[address - segment.start : address - segment.start + size]
+            if segment
+            else b""
+        )
 
     def function_names(self, address: int) -> list[str]:
         segment = self.segment_at(address)

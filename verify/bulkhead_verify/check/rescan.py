@@ -27,7 +27,9 @@ class Rescan:
         self._gated = {g.instruction.address + g.instruction.opcode_offset for g in gates.values()}
         self.left: Counter[str] = Counter()
 
-    def differences(self, patterns: tuple[str, ...], elsewhere: Text | None) -> Iterator[Difference]:
+    def differences(
+        self, patterns: tuple[str, ...], elsewhere: Text | None
+    ) -> Iterator[Difference]:
         """`elsewhere` is a module in its other placement: what differs there depends on loading."""
         hits = list(forms.hits(self._edits.new, patterns))
         if elsewhere and hits:

@@ -139,7 +139,11 @@ class Run:
     def _ordinary(self, instruction: Instruction) -> None:
         cpu, memory = self._cpu, instruction.memory
         address = cpu.address_of(memory) if memory and instruction.mnemonic != "lea" else None
-        if memory and not (memory.base or memory.index) and memory.displacement >> 56 not in (0, -1):
+        if (
+            memory
+            and not (memory.base or memory.index)
+            and memory.displacement >> 56 not in (0, -1)
+        ):
             raise _Fault  # Not canonical, with four levels of page tables or five.
         # The stack is private, so only its content counts, unless the access is a barrier.
         shared = address is not None and (instruction.is_locked or not cpu.on_stack(address))
@@ -239,8 +243,13 @@ class Run:
             veneers.append(address)
             address = jump.target
         for veneer in veneers:
-            if unwind.function_entry and unwind.at(veneer) not in (unwind.function_entry, unwind.at(address) if self._program.code_at(address) else None):
-                self._trace.complaints.append("the ORC state of a call's veneer is not that of a function's entry")
+            if unwind.function_entry and unwind.at(veneer) not in (
+                unwind.function_entry,
+                unwind.at(address) if self._program.code_at(address) else None,
+            ):
+                self._trace.complaints.append(
+                    "the ORC state of a call's veneer is not that of a function's entry"
+                )
         return address
 
     def _require_padding(self, veneer: int) -> None:

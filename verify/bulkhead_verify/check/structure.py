@@ -5,7 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from bulkhead_verify.check import tables
-from bulkhead_verify.check.elf import HEADER_SIZE, SHT_NOTE, SHT_RELA, SHT_STRTAB, Addresses, Elf, Section
+from bulkhead_verify.check.elf import (
+    HEADER_SIZE,
+    SHT_NOTE,
+    SHT_RELA,
+    SHT_STRTAB,
+    Addresses,
+    Elf,
+    Section,
+)
 from bulkhead_verify.check.patching import Text
 from bulkhead_verify.check.placement import R_64, checked_relocations, field_values
 from bulkhead_verify.check.verdict import Difference
@@ -67,10 +75,7 @@ def check_data(old: Text, new: Text) -> Iterator[Difference]:
             if len(changed):
                 yield Difference(old.program.place(int(changed[0])), "data differs")
     for name in (tables.EXCEPTIONS, tables.FTRACE) if old.program.elf.is_image else ():
-        was_sorted, is_sorted = (
-            _ascending(text.tables.rows(name)[:, 0])
-            for text in (old, new)
-        )
+        was_sorted, is_sorted = (_ascending(text.tables.rows(name)[:, 0]) for text in (old, new))
         if was_sorted and not is_sorted:
             yield Difference(name, "the table is not sorted, and nothing sorts it at boot")
 
@@ -115,7 +120,9 @@ def _check_gaps(old: Elf, new: Elf) -> Iterator[Difference]:
     for part in sorted(filter(None, parts), key=lambda part: part.start):
         gap = range(position, part.start)
         filler = _bytes(new, gap)
-        if filler != _bytes(old, gap) and (filler.strip(b"\0") or position < max(loaded, default=0)):
+        if filler != _bytes(old, gap) and (
+            filler.strip(b"\0") or position < max(loaded, default=0)
+        ):
             yield Difference(f"file offset {position:#x}", "bytes outside every section differ")
         position = max(position, part.stop)
 

@@ -33,7 +33,9 @@ class Targets:
         self._suspects = _by_target([_relative_suspects(s) for s in self._program.code])
         pointers = self._image_pointers() if self._program.elf.is_image else self._object_pointers()
         listed = [np.stack([found, np.full_like(found, _ANYWHERE)], 1) for found in pointers]
-        listed += [text.tables.rows(name)[:, [1, 0]] for name in (tables.EXCEPTIONS, tables.STATIC_KEYS)]
+        listed += [
+            text.tables.rows(name)[:, [1, 0]] for name in (tables.EXCEPTIONS, tables.STATIC_KEYS)
+        ]
         self._certain = _by_target(listed)
 
     def entering(self, span: range) -> dict[int, str]:
@@ -99,7 +101,9 @@ class Targets:
         extents = [table.extent for table in self._text.tables.by_name.values()]
         for segment in program.segments:
             data = np.frombuffer(segment.data, np.uint8)
-            offsets = [] if segment.section.is_code else [np.arange(-segment.start % 8, len(data), 8)]
+            offsets = (
+                [] if segment.section.is_code else [np.arange(-segment.start % 8, len(data), 8)]
+            )
             wide = np.concatenate([*offsets, fields.wide - segment.section.address])
             for starts, width in ((wide, 8), (fields.narrow - segment.section.address, 4)):
                 starts = starts[(starts >= 0) & (starts <= len(data) - width)]

@@ -49,7 +49,9 @@ def first_difference(old: Trace, new: Trace) -> str | None:
                 return f"where it {before.what}, {_contrast(name, was, now)}"
     if old.stops_speculation and not new.stops_speculation:
         return "the int3 that stops speculation after its last instruction is gone"
-    return next((complaint for complaint in new.complaints if complaint not in old.complaints), None)
+    return next(
+        (complaint for complaint in new.complaints if complaint not in old.complaints), None
+    )
 
 
 def _contrast(name: str, was: object, now: object) -> str:

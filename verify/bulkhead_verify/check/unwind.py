@@ -79,7 +79,9 @@ class Unwind:
 def check_untouched(edits: Edits, old: Unwind, new: Unwind) -> Iterator[Difference]:
     program = old.program
     if program.elf.is_image and old.is_sorted and not new.is_sorted:
-        yield Difference(tables.ORC_ADDRESSES, "the table is not sorted, and nothing sorts it at boot")
+        yield Difference(
+            tables.ORC_ADDRESSES, "the table is not sorted, and nothing sorts it at boot"
+        )
     for address in sorted(new.ambiguous() - old.ambiguous()):
         yield Difference(new.program.place(address), "two ORC entries disagree about this address")
     bounds = [bound for segment in program.code for bound in (segment.start, segment.end)]
