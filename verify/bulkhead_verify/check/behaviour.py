@@ -153,6 +153,10 @@ class Behaviour:
             instruction = fetched.instruction
             if instruction and instruction == listing.at(instruction.address):
                 used.update(range(instruction.address, instruction.end))
+                # Like any moved run, one that ends in BUG() is followed by a jump back.
+                back = listing.at(instruction.end) if instruction.kind is Kind.UNDEFINED else None
+                if back and back.kind is Kind.JUMP and self._ends_an_edit(back.target):
+                    used.update(range(back.address, back.end))
             used.update(address for patch in fetched.patches for address in patch.replacement)
         for address in self._edits.changed_bytes:
             if address in used or program.read(address, 1)[0] == INT3:
@@ -162,6 +166,9 @@ class Behaviour:
             if address != resume:
                 yield Difference(program.place(address), "a changed byte belongs to no edit")
             resume = address + 1
+
+    def _ends_an_edit(self, address: int | None) -> bool:
+        return address is not None and address - 1 in self._edits
 
     def _is_spare_nop(self, listing: Listing, address: int) -> bool:
         """What an edit leaves of the padding that it took from."""

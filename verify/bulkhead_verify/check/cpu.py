@@ -33,7 +33,7 @@ class State:
 
     seed: int
     constant: int | None = None
-    """If set, registers and memory operands hold this, which finds a comparison that is just off."""
+    """If set, registers and memory operands hold this, to find a comparison that is just off."""
     planted: dict[int, int] = field(default_factory=dict, compare=False)
 
     def noise(self, key: int) -> int:
@@ -123,15 +123,17 @@ class Cpu:
         }
         return {**{name: self[name] for name in _IDS}, "memory": memory}
 
-    def execute(self, instruction: Instruction) -> bool:
-        """Run an ordinary instruction. False if Unicorn cannot."""
-        memory = instruction.memory
-        if self.state.constant is not None and memory and instruction.mnemonic != "lea":
+    def plant(self, instruction: Instruction) -> None:
+        """Make the state's constant what the instruction's memory operand held from the start."""
+        memory, constant = instruction.memory, self.state.constant
+        if constant is not None and memory and instruction.mnemonic != "lea":
             address = self.address_of(memory)
             for offset in range(memory.size):
-                self.state.planted.setdefault(
-                    address + offset, self.state.constant >> 8 * offset & 0xFF
-                )
+                self.state.planted.setdefault(address + offset, constant >> 8 * offset & 0xFF)
+
+    def execute(self, instruction: Instruction) -> bool:
+        """Run an ordinary instruction. False if Unicorn cannot."""
+        self.plant(instruction)
         top = self["rsp"] if instruction.mnemonic in ("pop", "popfq") else None
         # Unicorn would act on the trap and interrupt flags, so it never sees them.
         if instruction.mnemonic == "pushfq":

@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import re
 import signal
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from bulkhead_verify import sequences
-from bulkhead_verify.check.pair import compare, reading
+from bulkhead_verify.check.pair import NotKernelCode, compare, reading
 from bulkhead_verify.check.verdict import Difference, Verdict
 from bulkhead_verify.errors import BadInput
 from bulkhead_verify.unpack import unpack
+
+# A damaged file of such a name must not pass for something that is not code.
+_MODULE_NAME = re.compile(r"\.ko(\.(gz|xz|zst))?$")
 
 
 def verify(
@@ -92,11 +96,16 @@ def _compare_entry(old: Path, new: Path, patterns: tuple[str, ...], name: Path) 
                 return differing("it is another kind of file than the original")
             if original.is_symlink() and original.readlink() != rewritten.readlink():
                 return differing("the link leads elsewhere")
-            is_regular = original.is_file() and not original.is_symlink()
-            if not is_regular or filecmp.cmp(original, rewritten, shallow=False):
+            if original.is_symlink() or not original.is_file():
                 return Verdict(str(rewritten), skipped=True)
-        if not _holds_code(original):
-            return differing("it differs, and the original is not kernel code")
-        return compare(original, rewritten, patterns)
+        try:
+            return compare(original, rewritten, patterns)
+        except NotKernelCode:
+            if _MODULE_NAME.search(name.name):
+                raise
+        with reading(rewritten):
+            if filecmp.cmp(original, rewritten, shallow=False):
+                return Verdict(str(rewritten), skipped=True)
+        return differing("it differs, and the original is not kernel code")
     except BadInput as error:
         return Verdict(str(rewritten), error=str(error))

@@ -16,6 +16,7 @@ _MARGIN = sequences.LONGEST - 1
 _SLIDES = 512
 _NEUTRAL = 0xFF  # No sequence holds it anywhere but as an operand of mov-dr.
 _ESCAPE, _WRMSR_IMM_OPCODE = 0x0F, 0xF6
+_NOT_THUNKS = ("__pfx_", "warn_", "set_")
 
 
 class Hit(NamedTuple):
@@ -70,9 +71,9 @@ def _site_forms(text: Text, segment: Segment) -> Iterator[tuple[str, Addresses, 
     if not text.program.elf.is_image:
         return
     for name, thunk in text.program.symbols.by_name.items():
-        if name.endswith("_return_thunk") and not name.startswith(("__pfx_", "__ksym", "__kstr")):
-            if text.program.code_at(thunk) and not name.startswith(("warn_", "set_")):
-                yield f"as a jump to {name}", sites, _jumps(sites, np.full_like(sites, thunk), 5)
+        is_thunk = name.endswith("_return_thunk") and not name.startswith(_NOT_THUNKS)
+        if is_thunk and text.program.code_at(thunk):
+            yield f"as a jump to {name}", sites, _jumps(sites, np.full_like(sites, thunk), 5)
 
     fields = slid_fields(text.program.elf)
     for listed, sign in ((fields.narrow, 1), (fields.wide, 1), (fields.inverse, -1)):

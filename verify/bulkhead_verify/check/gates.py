@@ -78,9 +78,10 @@ class Examination:
             if (site, data, passage) != (instruction.address, faults.DEFAULT, _Passage(_REPORTS)):
                 raise self._unsound("does not hand a fault to its caller")
         for unused in self._body:  # Without an entry or a policy, nothing leads to the fault path.
-            if unused.address not in self._fetched:
-                if self._pass(unused.address, Cpu(State(0))) != _Passage(_REPORTS):
-                    raise self._unsound(f"holds `{unused.text}`, which serves nothing")
+            if unused.address in self._fetched:
+                continue
+            if self._pass(unused.address, Cpu(State(0))) != _Passage(_REPORTS):
+                raise self._unsound(f"holds `{unused.text}`, which serves nothing")
         return Gate(self._start, instruction, bool(entries), self._fetched)
 
     def _requests(self) -> Iterator[tuple[str, int, bool]]:
@@ -153,9 +154,10 @@ class Examination:
             ):
                 if _holds(instruction.condition, cpu[FLAGS]):
                     address = instruction.target
-            elif instruction.kind is not Kind.NOP:
-                if instruction.kind is not Kind.ORDINARY or not cpu.execute(instruction):
-                    raise self._unsound(f"executes `{instruction.text}`")
+            elif instruction.kind is Kind.NOP:
+                continue
+            elif instruction.kind is not Kind.ORDINARY or not cpu.execute(instruction):
+                raise self._unsound(f"executes `{instruction.text}`")
         raise self._unsound("never returns")
 
     def _is_return(self, instruction: Instruction, fetched: Fetched) -> bool:

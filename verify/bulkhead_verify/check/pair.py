@@ -21,6 +21,10 @@ from bulkhead_verify.errors import BadInput
 from bulkhead_verify.unpack import unpack
 
 
+class NotKernelCode(BadInput):
+    """The original cannot even be opened as an image or an object."""
+
+
 def compare(original: Path, rewritten: Path, patterns: tuple[str, ...]) -> Verdict:
     verdict = Verdict(str(rewritten))
     try:
@@ -50,46 +54,61 @@ class _Comparison:
     def __init__(self, original: Path, rewritten: Path, verdict: Verdict) -> None:
         self._original, self._rewritten, self._verdict = original, rewritten, verdict
         self._found = verdict.differences
+        with reading(original):
+            was_stored = original.read_bytes()
+        try:
+            before = unpack(was_stored)
+            self._old = self._new = Elf(before.elf)
+        except BadInput as error:
+            raise NotKernelCode(f"{original}: {error}") from None
         with reading(original, is_original=True):
-            before = unpack(original.read_bytes())
-            self._old = Elf(before.elf)
             if self._old.is_image:
                 slid_fields(self._old)
         with reading(rewritten):
             stored = rewritten.read_bytes()
-            after = unpack(stored)
-            self._new = Elf(after.elf)
-        self._found += wrapping.check(before, after, stored)
+            verdict.is_identical = stored == was_stored
+            if not verdict.is_identical:
+                after = unpack(stored)
+                self._new = Elf(after.elf)
+                self._found += wrapping.check(before, after, stored)
 
     def run(self, patterns: tuple[str, ...]) -> None:
-        if unplaceable := list(structure.check_headers(self._old, self._new)):
-            self._found += unplaceable
-            return
-        with reading(self._rewritten):
-            self._found += structure.check_unloaded(self._old, self._new)
+        if not self._verdict.is_identical:
+            if unplaceable := list(structure.check_headers(self._old, self._new)):
+                self._found += unplaceable
+                return
+            with reading(self._rewritten):
+                self._found += structure.check_unloaded(self._old, self._new)
         first, *others = placements(self._old, self._new)
         edits, found_gates = self._compare_placed(first, seed=0)
         self._verdict.edits, self._verdict.gates = len(edits.entries), len(found_gates)
-        elsewhere = None
-        for placement in others if not self._found else ():
+        if others and not (self._found or self._verdict.is_identical):
             with self._blamed_on_loading():
-                elsewhere = self._compare_placed(placement, seed=100)[0].new
+                self._compare_placed(others[0], seed=100)
         if not self._found:
             rescan = Rescan(edits, found_gates)
-            self._found += rescan.differences(patterns, None if self._old.is_image else elsewhere)
+            self._found += rescan.differences(patterns, lambda: self._placed(others[0])[1])
             self._verdict.sequences_left = rescan.left
 
-    def _compare_placed(self, placement: Placement, seed: int) -> tuple[Edits, dict[int, Gate]]:
+    def _placed(self, placement: Placement) -> tuple[Text, Text]:
         with reading(self._original, is_original=True):
             symbols = Symbols.of(self._old, placement)
             program = Program(self._old, placement, symbols)
             old = Text(program, Tables(program))
-            old_unwind = Unwind(old)
+        if self._verdict.is_identical:
+            return old, old
         with reading(self._rewritten):
             # kallsyms is data, which may not change.
             symbols = Symbols.of(self._new, placement) if len(self._new.symbols) else symbols
             program = Program(self._new, placement, symbols)
-            new = Text(program, Tables(program, like=old.tables))
+            return old, Text(program, Tables(program, like=old.tables))
+
+    def _compare_placed(self, placement: Placement, seed: int) -> tuple[Edits, dict[int, Gate]]:
+        old, new = self._placed(placement)
+        with reading(self._original, is_original=True):
+            old_unwind = Unwind(old)
+        if new is old:
+            return Edits(old, new), _gates(old, old_unwind)
         new_unwind = Unwind(new)
         self._found += structure.check_data(old, new)
         edits = Edits(old, new)

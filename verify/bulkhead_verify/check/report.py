@@ -29,8 +29,10 @@ def lines(verdicts: list[Verdict]) -> list[str]:
         f"{_count(sum(v.runs for v in verdicts), 'run')} against the original, "
         f"{_count(sum(v.gates for v in verdicts), 'gate')}."
     )
+    if identical := sum(verdict.is_identical for verdict in verdicts):
+        text.append(f"Unchanged, and only searched for sequences: {_count(identical, 'file')}.")
     if skipped:
-        text.append(f"Identical, and so not searched for sequences: {_count(skipped, 'file')}.")
+        text.append(f"Unchanged, and not kernel code: {_count(skipped, 'file')}.")
     if exit_status(verdicts) == SAME:
         left = sum((verdict.sequences_left for verdict in verdicts), Counter[str]())
         text.append(f"Sequences left: {left.total():,}")

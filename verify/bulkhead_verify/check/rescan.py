@@ -2,12 +2,12 @@
 
 import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from bulkhead_verify.check import forms, tables
+from bulkhead_verify.check import forms, note, tables
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.forms import Hit
 from bulkhead_verify.check.gates import Gate
@@ -28,12 +28,15 @@ class Rescan:
         self.left: Counter[str] = Counter()
 
     def differences(
-        self, patterns: tuple[str, ...], elsewhere: Text | None
+        self, patterns: tuple[str, ...], elsewhere: Callable[[], Text]
     ) -> Iterator[Difference]:
-        """`elsewhere` is a module in its other placement: what differs there depends on loading."""
+        """`elsewhere` gives a module's other placement: what differs there depends on loading."""
+        claims = note.claims(self._program.elf)
+        patterns = tuple(dict.fromkeys(patterns + claims.patterns))
         hits = list(forms.hits(self._edits.new, patterns))
-        if elsewhere and hits:
-            fixed = {_identity(elsewhere.program, hit) for hit in forms.hits(elsewhere, patterns)}
+        if hits and not self._program.elf.is_image:
+            other = elsewhere()
+            fixed = {_identity(other.program, hit) for hit in forms.hits(other, patterns)}
             hits = [hit for hit in hits if _identity(self._program, hit) in fixed]
         reasons: dict[int, str] = {}
         intended: dict[int, Hit] = {}
@@ -52,7 +55,7 @@ class Rescan:
 
         unlisted = _not_allowed(self._edits.old.program, list(intended.values()))
         self.left.update([ALLOWED] * (len(intended) - len(unlisted)))
-        if not self._gated:
+        if not (self._gated or claims.gates):
             self.left.update([UNGATED] * len(unlisted))
             return
         for hit in unlisted:

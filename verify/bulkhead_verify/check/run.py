@@ -179,11 +179,12 @@ class Run:
         effects.apply_opaque(instruction, self._cpu)
 
     def _privileged(self, instruction: Instruction, site: Instruction) -> None:
-        """A trampoline loads or stores a selector itself, so that counts as an access of its own."""
+        """A trampoline loads or stores a selector itself, so that is an access of its own."""
         cpu, memory = self._cpu, instruction.memory
         address = cpu.address_of(memory) if memory else 0
         selector = memory is not None and memory.size == 2 and not cpu.on_stack(address)
         stores = instruction.mnemonic in ("sldt", "str")
+        cpu.plant(instruction)
         if selector and not stores:
             self._may_fault(site)
             self._note_access(instruction, address)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bulkhead_verify.check import tables
+from bulkhead_verify.check import note, tables
 from bulkhead_verify.check.elf import (
     HEADER_SIZE,
     SHT_NOTE,
@@ -18,9 +18,8 @@ from bulkhead_verify.check.patching import Text
 from bulkhead_verify.check.placement import R_64, checked_relocations, field_values
 from bulkhead_verify.check.verdict import Difference
 
-NOTE = ".note.bulkhead"
 _RETURN_THUNK = "__x86_return_thunk"
-_HEADER_FIELDS = ("name", "type", "flags", "address", "link", "info", "alignment", "entry_size")
+_HEADER_FIELDS = ("type", "flags", "address", "link", "info", "alignment", "entry_size")
 # The build sorts these after linking, so their relocations never described their bytes.
 _SORTED_BY_BUILD = (tables.EXCEPTIONS, tables.ORC_ADDRESSES)
 _STT_FUNC, _STB_WEAK = 2, 2
@@ -35,6 +34,9 @@ def check_headers(old: Elf, new: Elf) -> Iterator[Difference]:
     for lost in old.sections[len(new.sections) :]:
         yield Difference(lost.name, "the section is gone")
     for before, after in zip(old.sections, new.sections, strict=False):
+        if before.name != after.name:  # Every later one would differ too.
+            yield Difference(before.name, f"the section's index now belongs to {after.name}")
+            return
         fixed = _HEADER_FIELDS + (("offset", "size") if old.is_image and before.is_loaded else ())
         for name in fixed:
             if getattr(before, name) != getattr(after, name):
@@ -95,13 +97,15 @@ def _fixed_header(elf: Elf) -> bytes:
 
 
 def _is_judged_elsewhere(elf: Elf, section: Section) -> bool:
-    grows_at_end = section.name == NOTE or (section.type == SHT_STRTAB and not section.is_loaded)
+    grows_at_end = section.name == note.SECTION or (
+        section.type == SHT_STRTAB and not section.is_loaded
+    )
     listed = section == elf.symtab or section in elf.relocation_sections
     return grows_at_end or listed or tables.is_table(section.name)
 
 
 def _may_be_added(elf: Elf, section: Section) -> bool:
-    if section.name == NOTE:
+    if section.name == note.SECTION:
         return section.type == SHT_NOTE and not section.is_loaded
     if section in elf.relocation_sections:
         return not section.is_loaded and elf.symtab is not None and section.link == elf.symtab.index

@@ -29,7 +29,9 @@ class Verdict:
     differences: list[Difference] = field(default_factory=list)
     error: str | None = None
     skipped: bool = False
-    """The two are the same byte for byte, in a tree, and were not opened."""
+    """The two are the same, and are not kernel code."""
+    is_identical: bool = False
+    """Nothing changed, so there was only the search for sequences to do."""
     edits: int = 0
     runs: int = 0
     gates: int = 0
