@@ -1,7 +1,7 @@
 """Names for the new code, so that backtraces, profilers and disassemblers can tell what it is."""
 
-from collections import Counter
 from collections.abc import Sequence
+from itertools import count
 
 from ..draft import Draft
 from ..formats import elf
@@ -23,14 +23,13 @@ def write_symbols(draft: Draft, changes: Sequence[Change], writer: ElfWriter) ->
         outgrown = is_function & (starts <= start) & (start < ends) & (ends < end)
         symbols["size"][outgrown] = end - starts[outgrown]
     writer.content(symtab)[:] = symbols.tobytes()
-    counts: Counter[str] = Counter()
+    taken = set(program.symbols.by_name)  # An earlier rewrite may have used some names.
     for change in changes:
-        owner = program.names_for(change.owner)[0]
+        stem = change.name or f"{program.names_for(change.owner)[0]}.bulkhead"
         for start, end in change.added:
             region = program.region_at(start)
-            name = change.name or f"{owner}.bulkhead" + (
-                f".{counts[owner]}" if counts[owner] else ""
-            )
+            names = (f"{stem}.{number}" if number else stem for number in count())
+            name = next(name for name in names if name not in taken)
+            taken.add(name)
             value = start if program.is_image else start - region.start
             writer.add_symbol(name, _INFO, region.section.index, value, end - start)
-            counts[owner] += not change.name
