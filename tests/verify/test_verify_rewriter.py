@@ -20,6 +20,7 @@ BODIES = {
     "shift": f"mov $0x300f, %eax; .nops 8; {FILL}",
     "veneer": f"jc 2f; 1: {FILL}; ret; .org 1b + 0x300f, 0xcc; 2:",
     "evicted neighbour": "jz 1f; jc 2f; 1: orb $0x30, (%rdi); 2: .fill 200, 1, 0xf5",
+    "push": f"push $-0xcff1; {FILL}; pop %rax",
     "fault": "may_fault 1f; lock addl $0x300f, 0x300f(%rdi); 1: setc %al",
     "run that ends in BUG()": f"{CROWDED}; warning 77; 1: jz 1b",
     "outline": 'alternative 14, "not %rdx", "add $0x300f, %ecx"',

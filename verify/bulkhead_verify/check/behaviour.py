@@ -98,7 +98,10 @@ class Behaviour:
         self.runs += 1
         old = Run(self._old, self._edits, scenario).trace()
         choices = tuple(choice for _, choice in old.choices)
+        planted = len(scenario.state.planted)
         new = Run(self._new, self._edits, replace(scenario, choices=choices)).trace()
+        if len(scenario.state.planted) > planted:  # Both must start from the same memory.
+            old = Run(self._old, self._edits, scenario).trace()
         if old.indexes_below_stack and scenario.state.constant is not None:
             return old, new
         problem = first_difference(old, new) or self._unwinding_difference(old, new)

@@ -123,17 +123,9 @@ class Cpu:
         }
         return {**{name: self[name] for name in _IDS}, "memory": memory}
 
-    def plant(self, instruction: Instruction) -> None:
-        """Make the state's constant what the instruction's memory operand held from the start."""
-        memory, constant = instruction.memory, self.state.constant
-        if constant is not None and memory and instruction.mnemonic != "lea":
-            address = self.address_of(memory)
-            for offset in range(memory.size):
-                self.state.planted.setdefault(address + offset, constant >> 8 * offset & 0xFF)
-
     def execute(self, instruction: Instruction) -> bool:
         """Run an ordinary instruction. False if Unicorn cannot."""
-        self.plant(instruction)
+        self._plant(instruction)
         top = self["rsp"] if instruction.mnemonic in ("pop", "popfq") else None
         # Unicorn would act on the trap and interrupt flags, so it never sees them.
         if instruction.mnemonic == "pushfq":
@@ -148,6 +140,14 @@ class Cpu:
             for address in range(top, top + 8):
                 self.written.pop(address, None)
         return True
+
+    def _plant(self, instruction: Instruction) -> None:
+        """Make the state's constant what the instruction's memory operand held from the start."""
+        memory, constant = instruction.memory, self.state.constant
+        if constant is not None and memory and instruction.mnemonic != "lea":
+            address = self.address_of(memory)
+            for offset in range(memory.size):
+                self.state.planted.setdefault(address + offset, constant >> 8 * offset & 0xFF)
 
     def _emulate(self, instruction: Instruction) -> bool:
         engine = _engine()

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -129,19 +130,20 @@ def _read_sections(data: bytes) -> list[Section]:
     binary = lief.ELF.parse(io.BytesIO(data), config)
     if binary is None:
         raise BadInput("its ELF headers are damaged; get an intact copy")
-    return [
-        Section(
-            index,
-            name=s.name if isinstance(s.name, str) else s.name.decode("latin-1"),
-            type=int(getattr(s.type, "value", s.type)),  # LIEF has no name for every type.
-            flags=s.flags,
-            address=signed(s.virtual_address),
-            offset=s.offset,
-            size=s.size,
-            link=s.link,
-            info=s.information,
-            alignment=s.alignment,
-            entry_size=s.entry_size,
-        )
-        for index, s in enumerate(binary.sections)
-    ]
+    with warnings.catch_warnings(action="ignore"):  # LIEF warns of a type that it has no name for.
+        return [
+            Section(
+                index,
+                name=s.name if isinstance(s.name, str) else s.name.decode("latin-1"),
+                type=int(getattr(s.type, "value", s.type)),
+                flags=s.flags,
+                address=signed(s.virtual_address),
+                offset=s.offset,
+                size=s.size,
+                link=s.link,
+                info=s.information,
+                alignment=s.alignment,
+                entry_size=s.entry_size,
+            )
+            for index, s in enumerate(binary.sections)
+        ]

@@ -184,7 +184,6 @@ class Run:
         address = cpu.address_of(memory) if memory else 0
         selector = memory is not None and memory.size == 2 and not cpu.on_stack(address)
         stores = instruction.mnemonic in ("sldt", "str")
-        cpu.plant(instruction)
         if selector and not stores:
             self._may_fault(site)
             self._note_access(instruction, address)
