@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from bulkhead_verify.unpack import unpack
-from support import installed
+from support import installed, small_kernel
 from support.command import bulkhead
 from support.loader import ElfFile
 from support.rewritten import changed_modules
@@ -61,6 +61,12 @@ def test_a_module_that_was_left_as_it_was_is_rejected(kernel, tmp_path):
 @pytest.mark.accept
 def test_the_image_passes_without_gates(kernel, rewritten):
     assert accepted(kernel.image, rewritten.without_gates().image(kernel))["gate"] == 0
+
+
+@pytest.mark.accept
+def test_a_build_trees_vmlinux_passes(tmp_path):
+    original = small_kernel.vmlinux()
+    assert accepted(original, installed.rewrite(original, tmp_path / "vmlinux"))["gate"] > 0
 
 
 @pytest.mark.accept

@@ -55,6 +55,13 @@ def test_each_fault_of_a_tree_is_named(trees, tmp_path):
         assert line in report
 
 
+def test_a_module_that_missed_its_gates_fails_in_a_tree_that_has_them(trees, tmp_path):
+    old, new = trees[0], shutil.copytree(trees[1], tmp_path / "new", symlinks=True)
+    shutil.copy(old / "kernel/intended.ko.zst", new / "kernel")
+    report = bulkhead("verify", old, new, "-j", 1, status=1).stdout
+    assert "intended.ko.zst: .text+0x0 (specimen): an intended wrmsr is neither" in report
+
+
 def test_a_damaged_module_in_both_trees_makes_the_result_incomplete(tmp_path):
     put(tmp_path / "fine.ko", module(CLEAN))
     put(tmp_path / "cut.ko", module(HIDDEN_WRMSR)[:200])

@@ -86,6 +86,14 @@ def test_the_note_cannot_excuse_a_sequence_but_is_held_to_its_claims(verify):
     assert status == 1 and "mov-dr sequence" in report
 
 
+@pytest.mark.parametrize(("section", "status"), [(".text", 1), (".data", 0)])
+def test_a_relocated_field_counts_only_if_loading_cannot_change_it(verify, section, status):
+    """In any placement, one of these distances puts `0f 00` in the field's upper half."""
+    loads = "".join(f"mov far + {step << 16}(%rip), %eax; push %rax\n" for step in range(32))
+    data = miniature.module(function(loads) + f".section {section}; .globl far; far: .long 0")
+    assert verify(data, data, "--profile", "strict")[0] == status
+
+
 def test_the_originals_signature_on_changed_code_is_rejected(verify, tmp_path):
     keys, original = specimens.KeyPair.make(tmp_path), specimens.module(specimens.HIDDEN_WRMSR)
     signed, rewritten = keys.sign(original), rewrite(original)

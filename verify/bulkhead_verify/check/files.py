@@ -47,6 +47,10 @@ def verify(
         verdicts.append(verdict)
         if progress:
             progress(len(verdicts), len(names))
+    # A tree is rewritten with gates or without, so one file speaks for those that were missed.
+    if any(verdict.is_gated and not verdict.is_identical for verdict in verdicts):
+        for verdict in verdicts:
+            verdict.differences += [] if verdict.is_gated else verdict.ungated
     return verdicts
 
 

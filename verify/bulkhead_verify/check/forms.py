@@ -12,6 +12,8 @@ from bulkhead_verify.check.patching import NOPS, Patch, Text
 from bulkhead_verify.check.placement import SLIDE_STEP, slid_fields
 from bulkhead_verify.check.program import Segment
 
+STORED = "as stored"
+
 _MARGIN = sequences.LONGEST - 1
 _SLIDES = 512
 _NEUTRAL = 0xFF  # No sequence holds it anywhere but as an operand of mov-dr.
@@ -37,7 +39,7 @@ def hits(text: Text, patterns: tuple[str, ...]) -> Iterator[Hit]:
         for offset, pattern, length in sequences.find(data, patterns):
             if offset < len(segment.data):
                 address = segment.start + offset
-                yield Hit(address, pattern, data[offset : offset + length], "as stored", address)
+                yield Hit(address, pattern, data[offset : offset + length], STORED, address)
         for form, sites, contents in _site_forms(text, segment):
             yield from _in_windows(segment, sites, contents, form, patterns)
     for patch in text.patches:

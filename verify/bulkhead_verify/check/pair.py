@@ -89,6 +89,7 @@ class _Comparison:
             rescan = Rescan(edits, found_gates)
             self._found += rescan.differences(patterns, lambda: self._placed(others[0])[1])
             self._verdict.sequences_left = rescan.left
+            self._verdict.is_gated, self._verdict.ungated = rescan.is_gated, rescan.ungated
 
     def _placed(self, placement: Placement) -> tuple[Text, Text]:
         with reading(self._original, is_original=True):

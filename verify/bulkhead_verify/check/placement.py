@@ -4,6 +4,7 @@ Both files are compared in two placements. A relocation or KASLR entry that is l
 can give the right bytes in one of them, but not in both.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -56,7 +57,8 @@ def placements(old: Elf, new: Elf) -> list[Placement]:
     ]
 
     def spread(skew: int) -> Placement:
-        ends = np.cumsum([0, *(size + 0x1000 + skew * 0x101 for size in sizes)])
+        """The skew changes the three low bytes of the distance between any two sections."""
+        ends = np.cumsum([0, *(size + 0x1000 + skew * 0x10101 for size in sizes)])
         return Placement((_MODULES + skew * 0x1234567 + ends).tolist(), 0, 0x100 + skew)
 
     return [spread(0), spread(1)]
@@ -102,6 +104,17 @@ def checked_relocations(elf: Elf, table: Section) -> NDArray[Any]:
     if (entries["symbol"] >= len(elf.symbols)).any():
         raise Unsound(table.name, "a relocation names a symbol that does not exist")
     return entries
+
+
+def relocated_fields(elf: Elf, index: int, within: range) -> Iterator[range]:
+    """The fields of a section that overlap `within`, as offsets."""
+    for table in elf.relocation_sections:
+        if table.info == index:
+            entries = checked_relocations(elf, table)
+            near = (entries["offset"] > within.start - 8) & (entries["offset"] < within.stop)
+            for offset, kind, _, _ in entries[near].tolist():
+                if offset + _WIDTHS.get(kind, 4) > within.start:
+                    yield range(offset, offset + _WIDTHS.get(kind, 4))
 
 
 def _relocate(

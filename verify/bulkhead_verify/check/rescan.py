@@ -12,6 +12,7 @@ from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.forms import Hit
 from bulkhead_verify.check.gates import Gate
 from bulkhead_verify.check.patching import Text
+from bulkhead_verify.check.placement import relocated_fields
 from bulkhead_verify.check.program import Program
 from bulkhead_verify.check.verdict import Difference
 
@@ -25,19 +26,22 @@ class Rescan:
     def __init__(self, edits: Edits, gates: dict[int, Gate]) -> None:
         self._edits, self._program = edits, edits.new.program
         self._gated = {g.instruction.address + g.instruction.opcode_offset for g in gates.values()}
+        self._claims = note.claims(self._program.elf)
+        self.is_gated = bool(gates) or self._claims.gates
         self.left: Counter[str] = Counter()
+        self.ungated: list[Difference] = []
 
     def differences(
         self, patterns: tuple[str, ...], elsewhere: Callable[[], Text]
     ) -> Iterator[Difference]:
         """`elsewhere` gives a module's other placement: what differs there depends on loading."""
-        claims = note.claims(self._program.elf)
-        patterns = tuple(dict.fromkeys(patterns + claims.patterns))
+        patterns = tuple(dict.fromkeys(patterns + self._claims.patterns))
         hits = list(forms.hits(self._edits.new, patterns))
         if hits and not self._program.elf.is_image:
             other = elsewhere()
             fixed = {_identity(other.program, hit) for hit in forms.hits(other, patterns)}
             hits = [hit for hit in hits if _identity(self._program, hit) in fixed]
+            hits = [hit for hit in hits if not _in_moving_field(self._program, other.program, hit)]
         reasons: dict[int, str] = {}
         intended: dict[int, Hit] = {}
         for hit in hits:
@@ -55,12 +59,12 @@ class Rescan:
 
         unlisted = _not_allowed(self._edits.old.program, list(intended.values()))
         self.left.update([ALLOWED] * (len(intended) - len(unlisted)))
-        if not (self._gated or claims.gates):
-            self.left.update([UNGATED] * len(unlisted))
-            return
+        self.left.update([UNGATED] * len(unlisted))
         for hit in unlisted:
             problem = f"an intended {hit.pattern} is neither in a gate nor on the allow-list"
-            yield Difference(self._program.place(hit.address), problem)
+            self.ungated.append(Difference(self._program.place(hit.address), problem))
+        if self.is_gated:
+            yield from self.ungated
 
     def _is_boot_patched(self, hit: Hit) -> bool:
         marks = self._edits.new.tables.marks(hit.address - 4, hit.address)
@@ -80,6 +84,19 @@ class Rescan:
 def _identity(program: Program, hit: Hit) -> tuple[int, int, bytes]:
     segment = program.code_at(hit.address)
     return (segment.section.index, hit.address - segment.start, hit.raw) if segment else (0, 0, b"")
+
+
+def _in_moving_field(here: Program, there: Program, hit: Hit) -> bool:
+    """Some bytes of a field can be the same in two placements by chance."""
+    segment = here.code_at(hit.address)
+    if segment is None or hit.form != forms.STORED:
+        return False
+    index, start = segment.section.index, hit.address - segment.start
+    return any(
+        segment.data[field.start : field.stop]
+        != there.by_index[index].data[field.start : field.stop]
+        for field in relocated_fields(here.elf, index, range(start, start + len(hit.raw)))
+    )
 
 
 @cache

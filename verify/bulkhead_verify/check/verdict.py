@@ -35,5 +35,9 @@ class Verdict:
     edits: int = 0
     runs: int = 0
     gates: int = 0
+    is_gated: bool = False
+    """The file has gates, or its note says that it was rewritten with them."""
+    ungated: list[Difference] = field(default_factory=list)
+    """Intended instructions that are left. They are differences only where gates were asked for."""
     sequences_left: Counter[str] = field(default_factory=Counter)
     """By the reason that each may stay."""
