@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import unicorn
 from unicorn import unicorn_const as uc
 from unicorn import x86_const
-from unicorn.unicorn import Uc, UcError
 
 from bulkhead_verify.check.elf import signed, unsigned
 from bulkhead_verify.check.instruction import PARTS, REGISTERS, Instruction, Memory, Operand
+
+_unicorn: Any = unicorn  # mypy would check calls against its class for Python 2.
 
 FLAGS = "flags"
 STATUS_FLAGS = 0x8D5
@@ -171,7 +173,7 @@ class _Engine:
     """One Unicorn for the process. It holds the registers of the Cpu that ran last."""
 
     def __init__(self) -> None:
-        self.unicorn: Any = Uc(uc.UC_ARCH_X86, uc.UC_MODE_64)
+        self.unicorn = _unicorn.Uc(uc.UC_ARCH_X86, uc.UC_MODE_64)
         self.unicorn.ctl_set_cpu_model(x86_const.UC_CPU_X86_BROADWELL)
         self.unicorn.ctl_set_tlb_mode(uc.UC_TLB_VIRTUAL)
         self.unicorn.mem_map(_ARENA, _ARENA_SIZE)
@@ -197,7 +199,7 @@ class _Engine:
         self._cpu = cpu
         try:
             self.unicorn.emu_start(self._slots[key], 0)
-        except UcError:
+        except _unicorn.UcError:
             return False
         return True
 

@@ -55,7 +55,7 @@ class Edits:
     @cached_property
     def entries(self) -> dict[int, str]:
         """Where the original's edited code can be entered, and how. Both must agree from each."""
-        entries = {}
+        entries: dict[int, str] = {}
         for span in self.spans:
             if self.old.program.code_at(span.start):
                 entries |= self.targets.entering(span)

@@ -16,7 +16,7 @@ INT3 = 0xCC
 PREFIXES = bytes([0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, 0x66, 0x67, 0xF0, 0xF2, 0xF3])
 PREFIXES += bytes(range(0x40, 0x50))
 
-REGISTERS = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi")
+REGISTERS: tuple[str, ...] = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi")
 REGISTERS += tuple(f"r{number}" for number in range(8, 16))
 # A name of any width: the whole register, the bits, and where they start.
 PARTS = {f"{letter}h": (f"r{letter}x", 8, 8) for letter in "abcd"}

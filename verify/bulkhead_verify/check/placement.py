@@ -103,7 +103,7 @@ def checked_relocations(elf: Elf, table: Section) -> NDArray[Any]:
     entries = entries[entries["type"] != R_NONE]
     if (entries["symbol"] >= len(elf.symbols)).any():
         raise Unsound(table.name, "a relocation names a symbol that does not exist")
-    return entries
+    return np.asarray(entries)
 
 
 def relocated_fields(elf: Elf, index: int, within: range) -> Iterator[range]:

@@ -62,7 +62,11 @@ class Run:
             if address is None or len(self._trace.events) > _MOST_EVENTS:
                 del self._trace.events[_MOST_EVENTS:]
                 return self._trace
-            address = self._leave(address) if self._is_outside(address) else self._step(address)
+            if self._is_outside(address):
+                self._leave(address)
+                address = None
+            else:
+                address = self._step(address)
         self._note("spins", {})
         return self._trace
 
@@ -232,7 +236,8 @@ class Run:
         return instruction.end
 
     def _past_veneers(self, address: int) -> int:
-        unwind, veneers = self._side.unwind, []
+        unwind = self._side.unwind
+        veneers: list[int] = []
         while len(veneers) < _MOST_HOPS and not self._is_outside(address):
             jump = self._side.text.fetch(address, self._scenario.features).instruction
             is_entry = address == self._scenario.entry

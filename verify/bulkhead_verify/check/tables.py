@@ -96,7 +96,8 @@ class Tables:
         for name in self.by_name.keys() - set(_NOT_MARKS):
             ours, theirs = self.rows(name), other.rows(name)
             shared = min(len(ours), len(theirs))
-            moved = np.flatnonzero((ours[:shared] != theirs[:shared]).any(axis=1)) if shared else []
+            differing = (ours[:shared] != theirs[:shared]).any(axis=1) if shared else False
+            moved = np.flatnonzero(differing)
             mine, others = (
                 Counter(map(tuple, [*rows[moved].tolist(), *rows[shared:].tolist()]))
                 for rows in (ours, theirs)

@@ -88,9 +88,9 @@ def check_untouched(edits: Edits, old: Unwind, new: Unwind) -> Iterator[Differen
     points = np.unique(np.concatenate([old.addresses, new.addresses, np.array(bounds, np.int64)]))
     differing = (old.states_at(points) != new.states_at(points)).any(axis=1)[:-1]
     for index in np.flatnonzero(differing).tolist():
-        address = _first_that_runs(edits, old, range(int(points[index]), int(points[index + 1])))
-        if address is not None:
-            yield Difference(program.place(address), "the ORC state of untouched code differs")
+        first = _first_that_runs(edits, old, range(int(points[index]), int(points[index + 1])))
+        if first is not None:
+            yield Difference(program.place(first), "the ORC state of untouched code differs")
 
 
 def _first_that_runs(edits: Edits, old: Unwind, span: range) -> int | None:
