@@ -87,7 +87,9 @@ class Behaviour:
         if not (work and thorough):
             return [State(self._seed + 1)]
         # Random values all but never equal a constant, or miss all of a mask's bits.
-        immediates = [op for instruction in work for op in instruction.operands if isinstance(op, int)]
+        immediates = [
+            op for instruction in work for op in instruction.operands if isinstance(op, int)
+        ]
         constants = dict.fromkeys(c for value in (0, *immediates) for c in (value, ~value))
         chosen = [None] * (_RANDOM_STATES - 1) + list(constants)[:_MOST_CONSTANTS]
         return [State(self._seed + number, c) for number, c in enumerate(chosen, 1)]
@@ -96,7 +98,10 @@ class Behaviour:
         self.runs += 1
         old = Run(self._old, self._edits, scenario).trace()
         choices = tuple(choice for _, choice in old.choices)
+        planted = len(scenario.state.planted)
         new = Run(self._new, self._edits, replace(scenario, choices=choices)).trace()
+        if len(scenario.state.planted) > planted:  # Both must start from the same memory.
+            old = Run(self._old, self._edits, scenario).trace()
         if old.indexes_below_stack and scenario.state.constant is not None:
             return old, new
         problem = first_difference(old, new) or self._unwinding_difference(old, new)
@@ -119,14 +124,21 @@ class Behaviour:
 
     def _stray_entries(self) -> Iterator[Difference]:
         edits, place = self._edits, self._edits.new.program.place
-        met = {mark for fetched in self._met_in_new for mark in fetched.marks if _fits(mark, fetched)}
+        met = {
+            mark for fetched in self._met_in_new for mark in fetched.marks if _fits(mark, fetched)
+        }
         for mark in edits.new_marks:
             if mark not in met:
-                yield Difference(place(mark.row[0]), f"a new entry of {mark.table} names no instruction that runs")
+                yield Difference(
+                    place(mark.row[0]),
+                    f"a new entry of {mark.table} names no instruction that runs",
+                )
         applied = {patch for fetched in self._met_in_new for patch in fetched.patches}
         for patch in edits.new_patches:
             if patch not in applied:
-                yield Difference(place(patch.site.start), "a changed alternative patches nothing that runs")
+                yield Difference(
+                    place(patch.site.start), "a changed alternative patches nothing that runs"
+                )
 
         # An entry on an instruction that no run made fault is still not to be lost or altered.
         kept = {mark.row[2] for mark in edits.new_marks if mark.table == tables.EXCEPTIONS}
@@ -144,6 +156,10 @@ class Behaviour:
             instruction = fetched.instruction
             if instruction and instruction == listing.at(instruction.address):
                 used.update(range(instruction.address, instruction.end))
+                # Like any moved run, one that ends in BUG() is followed by a jump back.
+                back = listing.at(instruction.end) if instruction.kind is Kind.UNDEFINED else None
+                if back and back.kind is Kind.JUMP and self._ends_an_edit(back.target):
+                    used.update(range(back.address, back.end))
             used.update(address for patch in fetched.patches for address in patch.replacement)
         for address in self._edits.changed_bytes:
             if address in used or program.read(address, 1)[0] == INT3:
@@ -153,6 +169,9 @@ class Behaviour:
             if address != resume:
                 yield Difference(program.place(address), "a changed byte belongs to no edit")
             resume = address + 1
+
+    def _ends_an_edit(self, address: int | None) -> bool:
+        return address is not None and address - 1 in self._edits
 
     def _is_spare_nop(self, listing: Listing, address: int) -> bool:
         """What an edit leaves of the padding that it took from."""
@@ -173,7 +192,9 @@ class _Mismatch(Exception):
 def _fits(mark: tables.Mark, fetched: Fetched) -> bool:
     """An exception entry counts only at the first byte. The others' offsets were compared."""
     instruction = fetched.instruction
-    return mark.table != tables.EXCEPTIONS or bool(instruction and mark.row[0] == instruction.address)
+    return mark.table != tables.EXCEPTIONS or bool(
+        instruction and mark.row[0] == instruction.address
+    )
 
 
 def _configurations(features: set[int]) -> list[Features]:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import unicorn
 from unicorn import unicorn_const as uc
 from unicorn import x86_const
-from unicorn.unicorn import Uc, UcError
 
 from bulkhead_verify.check.elf import signed, unsigned
 from bulkhead_verify.check.instruction import PARTS, REGISTERS, Instruction, Memory, Operand
+
+_unicorn: Any = unicorn  # mypy would check calls against its class for Python 2.
 
 FLAGS = "flags"
 STATUS_FLAGS = 0x8D5
@@ -33,7 +35,7 @@ class State:
 
     seed: int
     constant: int | None = None
-    """If set, registers and memory operands hold this, which finds a comparison that is just off."""
+    """If set, registers and memory operands hold this, to find a comparison that is just off."""
     planted: dict[int, int] = field(default_factory=dict, compare=False)
 
     def noise(self, key: int) -> int:
@@ -125,11 +127,7 @@ class Cpu:
 
     def execute(self, instruction: Instruction) -> bool:
         """Run an ordinary instruction. False if Unicorn cannot."""
-        memory = instruction.memory
-        if self.state.constant is not None and memory and instruction.mnemonic != "lea":
-            address = self.address_of(memory)
-            for offset in range(memory.size):
-                self.state.planted.setdefault(address + offset, self.state.constant >> 8 * offset & 0xFF)
+        self._plant(instruction)
         top = self["rsp"] if instruction.mnemonic in ("pop", "popfq") else None
         # Unicorn would act on the trap and interrupt flags, so it never sees them.
         if instruction.mnemonic == "pushfq":
@@ -145,11 +143,21 @@ class Cpu:
                 self.written.pop(address, None)
         return True
 
+    def _plant(self, instruction: Instruction) -> None:
+        """Make the state's constant what the instruction's memory operand held from the start."""
+        memory, constant = instruction.memory, self.state.constant
+        if constant is not None and memory and instruction.mnemonic != "lea":
+            address = self.address_of(memory)
+            for offset in range(memory.size):
+                self.state.planted.setdefault(address + offset, constant >> 8 * offset & 0xFF)
+
     def _emulate(self, instruction: Instruction) -> bool:
         engine = _engine()
         for name in self._unsent:
             value = self._known[name]
-            engine.unicorn.reg_write(_IDS[name], value & _EMULATED_FLAGS if name == FLAGS else value)
+            engine.unicorn.reg_write(
+                _IDS[name], value & _EMULATED_FLAGS if name == FLAGS else value
+            )
         self._known, self._unsent = {}, set()
         return engine.run(instruction, self)
 
@@ -165,7 +173,7 @@ class _Engine:
     """One Unicorn for the process. It holds the registers of the Cpu that ran last."""
 
     def __init__(self) -> None:
-        self.unicorn: Any = Uc(uc.UC_ARCH_X86, uc.UC_MODE_64)
+        self.unicorn = _unicorn.Uc(uc.UC_ARCH_X86, uc.UC_MODE_64)
         self.unicorn.ctl_set_cpu_model(x86_const.UC_CPU_X86_BROADWELL)
         self.unicorn.ctl_set_tlb_mode(uc.UC_TLB_VIRTUAL)
         self.unicorn.mem_map(_ARENA, _ARENA_SIZE)
@@ -191,7 +199,7 @@ class _Engine:
         self._cpu = cpu
         try:
             self.unicorn.emu_start(self._slots[key], 0)
-        except UcError:
+        except _unicorn.UcError:
             return False
         return True
 

@@ -55,7 +55,7 @@ class Edits:
     @cached_property
     def entries(self) -> dict[int, str]:
         """Where the original's edited code can be entered, and how. Both must agree from each."""
-        entries = {}
+        entries: dict[int, str] = {}
         for span in self.spans:
             if self.old.program.code_at(span.start):
                 entries |= self.targets.entering(span)
@@ -80,7 +80,9 @@ class Edits:
 
     def _changed_sites(self, replacement_bytes: set[int]) -> list[range]:
         if len(self.old.patches) != len(self.new.patches):
-            raise Unsound(".altinstructions", "the number of alternatives or paravirt sites differs")
+            raise Unsound(
+                ".altinstructions", "the number of alternatives or paravirt sites differs"
+            )
         sites = []
         for before, after in zip(self.old.patches, self.new.patches, strict=True):
             if before != after or not replacement_bytes.isdisjoint(before.replacement):

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -72,7 +73,9 @@ class Elf:
         self.program_headers = range(phoff, phoff + phnum * PROGRAM_HEADER_SIZE)
         self.section_headers = range(shoff, shoff + shnum * SECTION_HEADER_SIZE)
         self.sections = _read_sections(data)
-        self.end = max([self.section_headers.stop, *(s.stored.stop for s in self.sections if s.stored)])
+        self.end = max(
+            [self.section_headers.stop, *(s.stored.stop for s in self.sections if s.stored)]
+        )
         if not shnum or len(self.sections) != shnum or self.end > len(data):
             raise BadInput("its section headers are missing or cut short; get an intact copy")
         self.is_image = kind != 1
@@ -127,19 +130,20 @@ def _read_sections(data: bytes) -> list[Section]:
     binary = lief.ELF.parse(io.BytesIO(data), config)
     if binary is None:
         raise BadInput("its ELF headers are damaged; get an intact copy")
-    return [
-        Section(
-            index,
-            name=s.name if isinstance(s.name, str) else s.name.decode("latin-1"),
-            type=int(getattr(s.type, "value", s.type)),  # LIEF has no name for every type.
-            flags=s.flags,
-            address=signed(s.virtual_address),
-            offset=s.offset,
-            size=s.size,
-            link=s.link,
-            info=s.information,
-            alignment=s.alignment,
-            entry_size=s.entry_size,
-        )
-        for index, s in enumerate(binary.sections)
-    ]
+    with warnings.catch_warnings(action="ignore"):  # LIEF warns of a type that it has no name for.
+        return [
+            Section(
+                index,
+                name=s.name if isinstance(s.name, str) else s.name.decode("latin-1"),
+                type=int(getattr(s.type, "value", s.type)),
+                flags=s.flags,
+                address=signed(s.virtual_address),
+                offset=s.offset,
+                size=s.size,
+                link=s.link,
+                info=s.information,
+                alignment=s.alignment,
+                entry_size=s.entry_size,
+            )
+            for index, s in enumerate(binary.sections)
+        ]

@@ -16,7 +16,7 @@ INT3 = 0xCC
 PREFIXES = bytes([0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, 0x66, 0x67, 0xF0, 0xF2, 0xF3])
 PREFIXES += bytes(range(0x40, 0x50))
 
-REGISTERS = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi")
+REGISTERS: tuple[str, ...] = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi")
 REGISTERS += tuple(f"r{number}" for number in range(8, 16))
 # A name of any width: the whole register, the bits, and where they start.
 PARTS = {f"{letter}h": (f"r{letter}x", 8, 8) for letter in "abcd"}
@@ -24,7 +24,9 @@ for _whole in REGISTERS:
     _stem = _whole[1:]
     _numbered = [_whole + suffix for suffix in "dwb"]
     _parts = _numbered if _stem.isdigit() else ["e" + _stem, _stem, _stem.removesuffix("x") + "l"]
-    PARTS |= {n: (_whole, bits, 0) for n, bits in zip([_whole, *_parts], (64, 32, 16, 8), strict=True)}
+    PARTS |= {
+        n: (_whole, bits, 0) for n, bits in zip([_whole, *_parts], (64, 32, 16, 8), strict=True)
+    }
 
 
 class Kind(Enum):
@@ -187,7 +189,9 @@ def _describe(decoded: Any, address: int) -> Instruction:
                 base, displacement = None, address + len(raw) + displacement
                 relative_field = (decoded.modrm_offset + 1, 4)
             index = None if index in ("riz", "eiz") else index
-            operands.append(Memory(segment, base, index, mem.scale, displacement, operand.size, bits))
+            operands.append(
+                Memory(segment, base, index, mem.scale, displacement, operand.size, bits)
+            )
     kind, target = _kind(mnemonic, tuple(operands)), None
     if kind in (Kind.JUMP, Kind.BRANCH, Kind.CALL) and isinstance(operands[0], int):
         target, relative_field = operands[0], (decoded.imm_offset, len(raw) - decoded.imm_offset)

@@ -62,7 +62,11 @@ class Run:
             if address is None or len(self._trace.events) > _MOST_EVENTS:
                 del self._trace.events[_MOST_EVENTS:]
                 return self._trace
-            address = self._leave(address) if self._is_outside(address) else self._step(address)
+            if self._is_outside(address):
+                self._leave(address)
+                address = None
+            else:
+                address = self._step(address)
         self._note("spins", {})
         return self._trace
 
@@ -139,7 +143,11 @@ class Run:
     def _ordinary(self, instruction: Instruction) -> None:
         cpu, memory = self._cpu, instruction.memory
         address = cpu.address_of(memory) if memory and instruction.mnemonic != "lea" else None
-        if memory and not (memory.base or memory.index) and memory.displacement >> 56 not in (0, -1):
+        if (
+            memory
+            and not (memory.base or memory.index)
+            and memory.displacement >> 56 not in (0, -1)
+        ):
             raise _Fault  # Not canonical, with four levels of page tables or five.
         # The stack is private, so only its content counts, unless the access is a barrier.
         shared = address is not None and (instruction.is_locked or not cpu.on_stack(address))
@@ -175,7 +183,7 @@ class Run:
         effects.apply_opaque(instruction, self._cpu)
 
     def _privileged(self, instruction: Instruction, site: Instruction) -> None:
-        """A trampoline loads or stores a selector itself, so that counts as an access of its own."""
+        """A trampoline loads or stores a selector itself, so that is an access of its own."""
         cpu, memory = self._cpu, instruction.memory
         address = cpu.address_of(memory) if memory else 0
         selector = memory is not None and memory.size == 2 and not cpu.on_stack(address)
@@ -228,7 +236,8 @@ class Run:
         return instruction.end
 
     def _past_veneers(self, address: int) -> int:
-        unwind, veneers = self._side.unwind, []
+        unwind = self._side.unwind
+        veneers: list[int] = []
         while len(veneers) < _MOST_HOPS and not self._is_outside(address):
             jump = self._side.text.fetch(address, self._scenario.features).instruction
             is_entry = address == self._scenario.entry
@@ -239,8 +248,13 @@ class Run:
             veneers.append(address)
             address = jump.target
         for veneer in veneers:
-            if unwind.function_entry and unwind.at(veneer) not in (unwind.function_entry, unwind.at(address) if self._program.code_at(address) else None):
-                self._trace.complaints.append("the ORC state of a call's veneer is not that of a function's entry")
+            if unwind.function_entry and unwind.at(veneer) not in (
+                unwind.function_entry,
+                unwind.at(address) if self._program.code_at(address) else None,
+            ):
+                self._trace.complaints.append(
+                    "the ORC state of a call's veneer is not that of a function's entry"
+                )
         return address
 
     def _require_padding(self, veneer: int) -> None:

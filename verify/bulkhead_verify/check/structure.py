@@ -4,15 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bulkhead_verify.check import tables
-from bulkhead_verify.check.elf import HEADER_SIZE, SHT_NOTE, SHT_RELA, SHT_STRTAB, Addresses, Elf, Section
+from bulkhead_verify.check import note, tables
+from bulkhead_verify.check.elf import (
+    HEADER_SIZE,
+    SHT_NOTE,
+    SHT_RELA,
+    SHT_STRTAB,
+    Addresses,
+    Elf,
+    Section,
+)
 from bulkhead_verify.check.patching import Text
 from bulkhead_verify.check.placement import R_64, checked_relocations, field_values
 from bulkhead_verify.check.verdict import Difference
 
-NOTE = ".note.bulkhead"
 _RETURN_THUNK = "__x86_return_thunk"
-_HEADER_FIELDS = ("name", "type", "flags", "address", "link", "info", "alignment", "entry_size")
+_HEADER_FIELDS = ("type", "flags", "address", "link", "info", "alignment", "entry_size")
 # The build sorts these after linking, so their relocations never described their bytes.
 _SORTED_BY_BUILD = (tables.EXCEPTIONS, tables.ORC_ADDRESSES)
 _STT_FUNC, _STB_WEAK = 2, 2
@@ -27,6 +34,9 @@ def check_headers(old: Elf, new: Elf) -> Iterator[Difference]:
     for lost in old.sections[len(new.sections) :]:
         yield Difference(lost.name, "the section is gone")
     for before, after in zip(old.sections, new.sections, strict=False):
+        if before.name != after.name:  # Every later one would differ too.
+            yield Difference(before.name, f"the section's index now belongs to {after.name}")
+            return
         fixed = _HEADER_FIELDS + (("offset", "size") if old.is_image and before.is_loaded else ())
         for name in fixed:
             if getattr(before, name) != getattr(after, name):
@@ -67,10 +77,7 @@ def check_data(old: Text, new: Text) -> Iterator[Difference]:
             if len(changed):
                 yield Difference(old.program.place(int(changed[0])), "data differs")
     for name in (tables.EXCEPTIONS, tables.FTRACE) if old.program.elf.is_image else ():
-        was_sorted, is_sorted = (
-            _ascending(text.tables.rows(name)[:, 0])
-            for text in (old, new)
-        )
+        was_sorted, is_sorted = (_ascending(text.tables.rows(name)[:, 0]) for text in (old, new))
         if was_sorted and not is_sorted:
             yield Difference(name, "the table is not sorted, and nothing sorts it at boot")
 
@@ -90,13 +97,15 @@ def _fixed_header(elf: Elf) -> bytes:
 
 
 def _is_judged_elsewhere(elf: Elf, section: Section) -> bool:
-    grows_at_end = section.name == NOTE or (section.type == SHT_STRTAB and not section.is_loaded)
+    grows_at_end = section.name == note.SECTION or (
+        section.type == SHT_STRTAB and not section.is_loaded
+    )
     listed = section == elf.symtab or section in elf.relocation_sections
     return grows_at_end or listed or tables.is_table(section.name)
 
 
 def _may_be_added(elf: Elf, section: Section) -> bool:
-    if section.name == NOTE:
+    if section.name == note.SECTION:
         return section.type == SHT_NOTE and not section.is_loaded
     if section in elf.relocation_sections:
         return not section.is_loaded and elf.symtab is not None and section.link == elf.symtab.index
@@ -115,7 +124,9 @@ def _check_gaps(old: Elf, new: Elf) -> Iterator[Difference]:
     for part in sorted(filter(None, parts), key=lambda part: part.start):
         gap = range(position, part.start)
         filler = _bytes(new, gap)
-        if filler != _bytes(old, gap) and (filler.strip(b"\0") or position < max(loaded, default=0)):
+        if filler != _bytes(old, gap) and (
+            filler.strip(b"\0") or position < max(loaded, default=0)
+        ):
             yield Difference(f"file offset {position:#x}", "bytes outside every section differ")
         position = max(position, part.stop)
 

@@ -79,16 +79,18 @@ class Unwind:
 def check_untouched(edits: Edits, old: Unwind, new: Unwind) -> Iterator[Difference]:
     program = old.program
     if program.elf.is_image and old.is_sorted and not new.is_sorted:
-        yield Difference(tables.ORC_ADDRESSES, "the table is not sorted, and nothing sorts it at boot")
+        yield Difference(
+            tables.ORC_ADDRESSES, "the table is not sorted, and nothing sorts it at boot"
+        )
     for address in sorted(new.ambiguous() - old.ambiguous()):
         yield Difference(new.program.place(address), "two ORC entries disagree about this address")
     bounds = [bound for segment in program.code for bound in (segment.start, segment.end)]
     points = np.unique(np.concatenate([old.addresses, new.addresses, np.array(bounds, np.int64)]))
     differing = (old.states_at(points) != new.states_at(points)).any(axis=1)[:-1]
     for index in np.flatnonzero(differing).tolist():
-        address = _first_that_runs(edits, old, range(int(points[index]), int(points[index + 1])))
-        if address is not None:
-            yield Difference(program.place(address), "the ORC state of untouched code differs")
+        first = _first_that_runs(edits, old, range(int(points[index]), int(points[index + 1])))
+        if first is not None:
+            yield Difference(program.place(first), "the ORC state of untouched code differs")
 
 
 def _first_that_runs(edits: Edits, old: Unwind, span: range) -> int | None:

@@ -29,9 +29,15 @@ class Verdict:
     differences: list[Difference] = field(default_factory=list)
     error: str | None = None
     skipped: bool = False
-    """The two are the same byte for byte, in a tree, and were not opened."""
+    """The two are the same, and are not kernel code."""
+    is_identical: bool = False
+    """Nothing changed, so there was only the search for sequences to do."""
     edits: int = 0
     runs: int = 0
     gates: int = 0
+    is_gated: bool = False
+    """The file has gates, or its note says that it was rewritten with them."""
+    ungated: list[Difference] = field(default_factory=list)
+    """Intended instructions that are left. They are differences only where gates were asked for."""
     sequences_left: Counter[str] = field(default_factory=Counter)
     """By the reason that each may stay."""
