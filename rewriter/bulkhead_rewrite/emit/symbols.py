@@ -1,6 +1,7 @@
 """Names for the new code, so that backtraces, profilers and disassemblers can tell what it is."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import count
 
 from ..draft import Draft
@@ -23,13 +24,14 @@ def write_symbols(draft: Draft, changes: Sequence[Change], writer: ElfWriter) ->
         outgrown = is_function & (starts <= start) & (start < ends) & (ends < end)
         symbols["size"][outgrown] = end - starts[outgrown]
     writer.content(symtab)[:] = symbols.tobytes()
-    taken = set(program.symbols.by_name)  # An earlier rewrite may have used some names.
+    # An earlier rewrite may have used some names.
+    taken = {name for name, _ in program.symbols.containing("bulkhead")}
+    numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
     for change in changes:
         stem = change.name or f"{program.names_for(change.owner)[0]}.bulkhead"
         for start, end in change.added:
             region = program.region_at(start)
-            names = (f"{stem}.{number}" if number else stem for number in count())
+            names = (f"{stem}.{number}" if number else stem for number in numbers[stem])
             name = next(name for name in names if name not in taken)
-            taken.add(name)
             value = start if program.is_image else start - region.start
             writer.add_symbol(name, _INFO, region.section.index, value, end - start)
