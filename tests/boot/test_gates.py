@@ -143,7 +143,7 @@ def test_entering_past_the_first_check_halts(running):
         # Control: entered at the same place with a harmless value, a gate writes and returns.
         for register, found in entries:
             harmless = (
-                (CR0, cr0 ^ 1 << 18) if register == CR0 else (VM_HSAVE_PA, found.physical << 12)
+                (CR0, cr0 ^ 1 << 18) if register == CR0 else (VM_HSAVE_PA, found.physical & -4096)
             )
             assert write(guest, f"{found.address:x}", *harmless).after == harmless[1]
 
