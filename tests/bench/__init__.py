@@ -1,0 +1,1 @@
+"""Benchmarks, run by `make bench`. docs/performance.md has the figures and the method."""
