@@ -18,6 +18,16 @@ def vmlinux() -> Path:
     return _built() / "vmlinux.pristine"
 
 
+def bzimage() -> Path:
+    """The same kernel, packed, with an EFI stub. Shared too."""
+    return _built() / "bzImage.pristine"
+
+
+def signing_key() -> Path:
+    """The private key and certificate that the build made, and that the kernel trusts."""
+    return _built() / "certs/signing_key.pem"
+
+
 @contextmanager
 def build_tree():
     """The build's output directory for the caller alone, its vmlinux as the linker left it.
@@ -34,7 +44,9 @@ def _built() -> Path:
     def compile_into(tree):
         kbuild.make(_source(), f"O={tree}", "tinyconfig")
         _apply_fragment(tree)
+        kbuild.make(tree, "modules")
         kbuild.make(tree, "bzImage")
+        shutil.copy(tree / "arch/x86/boot/bzImage", tree / "bzImage.pristine")
         shutil.copy(tree / "vmlinux", tree / "vmlinux.pristine")
 
     digest = hashlib.sha256(FRAGMENT.read_bytes()).hexdigest()[:12]
