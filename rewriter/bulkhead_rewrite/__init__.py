@@ -19,7 +19,7 @@ from .version import __version__
 if TYPE_CHECKING:
     from .auditing import audit
     from .findings import Edit, Finding, Refusal, Scan
-    from .results import AuditResult, FileAudit, FileRewrite, RewriteResult, Skipped
+    from .results import AuditResult, FileAudit, FileRewrite, RewriteResult, Skipped, StaleEntry
     from .rewriting import rewrite
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "RewriteResult",
     "Scan",
     "Skipped",
+    "StaleEntry",
     "__version__",
     "audit",
     "rewrite",
@@ -42,7 +43,14 @@ _HOMES = {
     "auditing": ("audit",),
     "rewriting": ("rewrite",),
     "findings": ("Edit", "Finding", "Refusal", "Scan"),
-    "results": ("AuditResult", "FileAudit", "FileRewrite", "RewriteResult", "Skipped"),
+    "results": (
+        "AuditResult",
+        "FileAudit",
+        "FileRewrite",
+        "RewriteResult",
+        "Skipped",
+        "StaleEntry",
+    ),
 }
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,9 @@ def audit(
     only: Sequence[str] = (),
     kernel: str | os.PathLike[str] | None = None,
     builtin_allow: bool = True,
+    allow: str | os.PathLike[str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    excerpts: bool = False,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
 ) -> AuditResult:
@@ -31,7 +34,8 @@ def audit(
     """
     if not paths:
         raise InputError("nothing to audit; give a file or a directory")
-    settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel)
+    settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts)
+    acceptance = _acceptance(allow, baseline)
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
 
@@ -55,7 +59,7 @@ def audit(
     if not files:
         first = min(errors.values())
         raise InputError(first.reason, first.path)
-    return AuditResult(
+    result = AuditResult(
         inputs=tuple(each.root.path for each in found),
         profiles=tuple(settings.patterns.profiles),
         patterns=tuple(settings.patterns.names),
@@ -65,6 +69,17 @@ def audit(
         builtin_allow=builtin_allow,
         kernel=settings.kernel.release if settings.kernel else None,
     )
+    return acceptance(result)
+
+
+def _acceptance(
+    allow: str | os.PathLike[str] | None, baseline: str | os.PathLike[str] | None
+) -> Callable[[AuditResult], AuditResult]:
+    if allow is None and baseline is None:
+        return lambda result: result
+    from .acceptance import Acceptance
+
+    return Acceptance.read(allow, baseline).apply
 
 
 def _audit_file(source: inputs.Source, settings: Settings) -> FileAudit | Skipped | None:

@@ -29,10 +29,24 @@ class _Outcome:
 
 
 def audit_elf(data: bytes, settings: Settings) -> Scan:
-    return audit(data, settings).scan
+    scan = audit(data, settings).scan
+    if not settings.excerpts:
+        return scan
+    from .explain import excerpts
+
+    return excerpts.of_scan(scan, data)
 
 
 def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
+    rewrite = _rewrite(data, settings)
+    if not settings.excerpts:
+        return rewrite
+    from .explain import excerpts
+
+    return excerpts.of_rewrite(rewrite, data)
+
+
+def _rewrite(data: bytes, settings: Settings) -> Rewrite:
     before = audit(data, settings)
     program = before.scanner.program
     if not _left_to_do(before, settings):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +17,16 @@ class Settings:
     gates: bool = True
     builtin_allow: bool = True
     kernel: Host | None = None  # the image that modules will be loaded into
+    excerpts: bool = False  # keep what the HTML report draws
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The disassembly around a finding and, after a rewrite, what took its place."""
+
+    code: str
+    strategy: str = ""
+    new_code: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,9 +47,18 @@ class Finding:
     cause: str | None = None
     reason: str | None = None
     gate: str | None = None
+    positional: bool = False
+    allowed_by: str | None = None  # "allow-list" or "baseline"; None for what is built in
+    baselined: bool = False
+    note: str | None = None
+    excerpt: Excerpt | None = None
+
+    def fails(self, fail_on: Collection[str] = ()) -> bool:
+        return (self.status == "open" or self.status in fail_on) and not self.baselined
 
     def as_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        fields.pop("excerpt", None)
         if self.address is not None:
             # Kernel addresses exceed what JSON readers hold exactly in a number.
             fields["address"] = f"{self.address:#x}"
@@ -54,6 +74,7 @@ class Scan:
     incomplete: bool = False  # a gap is too wide to call the file clean
     is_image: bool = False
     unresolved_fields: int = 0  # relocated fields whose value depends on the load address
+    section_sizes: tuple[tuple[str, int], ...] = ()  # only with excerpts, and where findings lie
 
 
 @dataclass(frozen=True)

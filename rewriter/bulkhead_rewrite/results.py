@@ -34,6 +34,21 @@ class FileAudit:
 
 
 @dataclass(frozen=True)
+class StaleEntry:
+    """An entry of a baseline or an allow-list that accepts more than was found."""
+
+    source: str
+    line: int | None  # None if the baseline is a JSON report
+    module: str
+    symbol: str
+    pattern: str
+    kind: str
+    count: int | None  # None for any number
+    found: int
+    path: str | None  # of an audited file that it applies to
+
+
+@dataclass(frozen=True)
 class AuditResult:
     inputs: tuple[str, ...]
     profiles: tuple[str, ...]
@@ -43,6 +58,9 @@ class AuditResult:
     errors: tuple[Skipped, ...]  # should have been scanned, but could not be
     builtin_allow: bool = True
     kernel: str | None = None  # the release that modules were checked against
+    allow: str | None = None  # the paths of the files that the findings were held against
+    baseline: str | None = None
+    stale: tuple[StaleEntry, ...] = ()
 
     @property
     def findings(self) -> list[Finding]:
@@ -53,11 +71,14 @@ class AuditResult:
         return bool(self.errors) or any(file.scan.incomplete for file in self.files)
 
     def failing(self, fail_on: Collection[str] = ()) -> list[Finding]:
-        """The findings that are open, or whose status is in `fail_on`."""
-        return [finding for finding in self.findings if finding.status in ("open", *fail_on)]
+        """The findings that are open, or whose status is in `fail_on`, and not in the baseline."""
+        return [finding for finding in self.findings if finding.fails(fail_on)]
 
     def exit_status(self, fail_on: Collection[str] = ()) -> ExitStatus:
-        if self.failing(fail_on) and not self.errors:
+        failed = self.failing(fail_on) or (
+            self.stale and "stale" in fail_on and not self.incomplete
+        )
+        if failed and not self.errors:
             return ExitStatus.FINDINGS
         return ExitStatus.ERROR if self.incomplete else ExitStatus.CLEAN
 

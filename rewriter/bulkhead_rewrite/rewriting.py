@@ -35,6 +35,7 @@ def rewrite(
     profiles: Sequence[str] = ("default",),
     kernel: StrPath | None = None,
     builtin_allow: bool = True,
+    excerpts: bool = False,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
 ) -> RewriteResult:
@@ -45,7 +46,9 @@ def rewrite(
     """
     if in_place and output is not None:
         raise InputError("-o and --in-place exclude each other; give one")
-    settings = choose(profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel)
+    settings = choose(
+        profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts
+    )
     job = _Job(settings, _signer(sign_key, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
     if in_place:

@@ -19,9 +19,11 @@ def choose(
     gates: bool = True,
     builtin_allow: bool = True,
     kernel: str | os.PathLike[str] | None = None,
+    excerpts: bool = False,
 ) -> Settings:
     selected = patterns.select(profiles, only)
-    return Settings(selected, gates, builtin_allow, None if kernel is None else _host(Path(kernel)))
+    host = None if kernel is None else _host(Path(kernel))
+    return Settings(selected, gates, builtin_allow, host, excerpts)
 
 
 def _host(path: Path) -> Host:

@@ -12,6 +12,7 @@ from ..tables.ftrace import FtraceSites
 from ..x86 import LONGEST_INSTRUCTION
 from .listing import Listing
 from .matcher import Hit
+from .positional import is_positional
 
 FENTRY_REASON = "in a call to __fentry__, which ftrace overwrites before the code is in service"
 
@@ -60,6 +61,7 @@ class Describer:
             cause="; ".join(dict.fromkeys(causes)) or None,
             reason=FENTRY_REASON if boot_patched else None,
             gate=STANDALONE if in_gate else None,
+            positional=not is_intended and is_positional(hit, self.draft, self.listing),
         )
 
     def _instruction(self, hit: Hit) -> str:

@@ -1,0 +1,132 @@
+"""Holding an audit against a user's allow-list and a baseline."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from . import baselines, ledger, stable_names
+from .findings import Finding
+from .ledger import EVERY, POSITIONAL, Entry, Key
+from .results import AuditResult, FileAudit, StaleEntry
+
+StrPath = str | os.PathLike[str]
+
+_PLACES_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Both files, read before the audit starts so that a slip in one costs no waiting."""
+
+    allow: "_Ledger | None"
+    baseline: "_Ledger | None"
+
+    @classmethod
+    def read(cls, allow: StrPath | None, baseline: StrPath | None) -> "Acceptance":
+        return cls(
+            None if allow is None else _Ledger(allow, ledger.read(allow, ledger.ALLOW_LIST)),
+            None if baseline is None else _Ledger(baseline, baselines.read(baseline)),
+        )
+
+    def apply(self, result: AuditResult) -> AuditResult:
+        if self.allow:
+            result = replace(self.allow.apply(result, _allowed), allow=self.allow.path)
+        if self.baseline:
+            result = replace(self.baseline.apply(result, _baselined), baseline=self.baseline.path)
+            result = replace(result, files=tuple(map(_without_boot_patched, result.files)))
+        return result
+
+
+class _Ledger:
+    """Each file of an audit is held against the entries by itself, with their full counts."""
+
+    def __init__(self, path: StrPath, entries: Iterable[Entry]) -> None:
+        self.path = os.fspath(path)
+        self._entries = {entry.key: entry for entry in entries}
+
+    def apply(
+        self, result: AuditResult, accept: Callable[[Finding, Entry], Finding]
+    ) -> AuditResult:
+        files = []
+        most_found: dict[Entry, int] = defaultdict(int)
+        paths: dict[str, str] = {}
+        for file in result.files:
+            module = ledger.spelled(stable_names.module(file.path, file.scan.is_image))
+            endings = stable_names.endings(module)[::-1]
+            paths.update(dict.fromkeys(endings, file.path))
+            findings = list(file.scan.findings)
+            for entry, indices in self._matches(findings, endings).items():
+                most_found[entry] = max(most_found[entry], len(indices))
+                covered, excess = indices[: entry.count], indices[entry.count or len(indices) :]
+                note = self._excess(entry, [findings[i] for i in indices]) if excess else None
+                for index in covered:
+                    findings[index] = accept(findings[index], entry)
+                for index in excess:
+                    findings[index] = replace(findings[index], note=note)
+            files.append(_with_findings(file, findings))
+        stale = self._stale(most_found, paths, (*result.patterns, EVERY))
+        return replace(result, files=tuple(files), stale=(*result.stale, *stale))
+
+    def _matches(self, findings: Sequence[Finding], endings: list[str]) -> dict[Entry, list[int]]:
+        """A finding counts against one entry only: the one that names it most closely."""
+        matches = defaultdict(list)
+        for index, finding in enumerate(findings):
+            kind = ledger.kind_of(finding)
+            keys = product(
+                [kind, finding.kind] if kind == POSITIONAL else [kind],
+                [*endings, EVERY],
+                [ledger.symbol_of(finding), EVERY],
+                [finding.pattern, EVERY],
+            )
+            entries = (self._entries.get(Key(m, s, p, k)) for k, m, s, p in keys)
+            if (entry := next(filter(None, entries), None)) and finding.lifetime != "boot-patched":
+                matches[entry].append(index)
+        return matches
+
+    def _excess(self, entry: Entry, findings: Sequence[Finding]) -> str:
+        places = [finding.symbol for finding in findings[:_PLACES_NAMED]]
+        places += ["..."] * (len(findings) > _PLACES_NAMED)
+        where = f"{self.path}, line {entry.line}," if entry.line else self.path
+        return (
+            f"{where} accepts {entry.count} of these {len(findings)}, "
+            f"and any may be new: {', '.join(places)}"
+        )
+
+    def _stale(
+        self, most_found: dict[Entry, int], paths: dict[str, str], patterns: Sequence[str]
+    ) -> Iterator[StaleEntry]:
+        for entry in self._entries.values():
+            found, key = most_found[entry], entry.key
+            if found < (entry.count or 1) and key.pattern in patterns:
+                yield StaleEntry(
+                    self.path, entry.line, *key, entry.count, found, paths.get(key.module)
+                )
+
+
+def _allowed(finding: Finding, entry: Entry) -> Finding:
+    return replace(finding, status="allowed", reason=entry.reason, allowed_by="allow-list")
+
+
+def _baselined(finding: Finding, _entry: Entry) -> Finding:
+    if finding.status == "open":
+        finding = replace(
+            finding, status="allowed", reason="in the baseline", allowed_by="baseline"
+        )
+    return replace(finding, baselined=True, note=None)
+
+
+def _without_boot_patched(file: FileAudit) -> FileAudit:
+    """These never run, and move with every rebuild, so no baseline counts them or calls one new."""
+    return _with_findings(
+        file,
+        (
+            replace(finding, baselined=True) if finding.lifetime == "boot-patched" else finding
+            for finding in file.scan.findings
+        ),
+    )
+
+
+def _with_findings(file: FileAudit, findings: Iterable[Finding]) -> FileAudit:
+    return replace(file, scan=replace(file.scan, findings=tuple(findings)))

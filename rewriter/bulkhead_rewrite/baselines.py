@@ -1,0 +1,113 @@
+"""Making a baseline from an audit, and reading one back."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from . import ledger, stable_names, user_text
+from .errors import InputError
+from .findings import Finding
+from .ledger import EVERY, POSITIONAL, Entry, Key
+from .results import AuditResult
+
+_ANY_POSITIONAL = Entry(Key(EVERY, EVERY, EVERY, POSITIONAL), None)
+_WRITE_ONE = "write a baseline with --write-baseline FILE"
+
+
+@dataclass(frozen=True)
+class _File:
+    path: str
+    is_image: bool
+    findings: Sequence[Finding]
+
+    @property
+    def module(self) -> str:
+        return ledger.spelled(stable_names.module(self.path, self.is_image))
+
+    @property
+    def tally(self) -> Counter[tuple[str, str, str]]:
+        return Counter(
+            (ledger.symbol_of(finding), finding.pattern, ledger.kind_of(finding))
+            for finding in self.findings
+            if not finding.positional and finding.lifetime != "boot-patched"
+        )
+
+
+def render(result: AuditResult) -> str:
+    """The baseline against which the audited files have nothing new."""
+    if result.incomplete:
+        raise InputError("no baseline was written, since the audit is incomplete; mend that first")
+    files = [_File(file.path, file.scan.is_image, file.scan.findings) for file in result.files]
+    return "".join(f"{line}\n" for line in ledger.baseline_lines(_entries(files)))
+
+
+def read(path: str | os.PathLike[str]) -> list[Entry]:
+    """The entries of a baseline, or those that a JSON audit report amounts to."""
+    text = user_text.read(path)
+    if not text.lstrip().startswith("{"):
+        return ledger.read(path, ledger.BASELINE, text)
+    try:
+        return _entries(_reported_files(json.loads(text)))
+    except json.JSONDecodeError as error:
+        problem = f"line {error.lineno}: the JSON is damaged ({error.msg}); {_WRITE_ONE}"
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+        problem = f"this is not what `audit --format json` prints; {_WRITE_ONE}"
+    except InputError as error:
+        problem = error.problem
+    raise InputError(problem, os.fspath(path))
+
+
+def _entries(files: Sequence[_File]) -> list[Entry]:
+    namesakes: dict[str, list[_File]] = defaultdict(list)
+    for file in files:
+        namesakes[stable_names.endings(file.module)[0]].append(file)
+    entries = [
+        Entry(Key(module, *rest), count)
+        for group in namesakes.values()
+        for module, file in _told_apart(group).items()
+        for rest, count in file.tally.items()
+    ]
+    entries.sort(key=lambda entry: entry.key)
+    kinds = {ledger.kind_of(finding) for file in files for finding in file.findings}
+    return [_ANY_POSITIONAL] * (POSITIONAL in kinds) + entries
+
+
+def _told_apart(files: Sequence[_File], depth: int = 1) -> dict[str, _File]:
+    """Files by the shortest ends of their paths that keep those with different findings apart."""
+    named: dict[str, _File] = {}
+    for file in files:
+        twin = named.setdefault(stable_names.endings(file.module)[:depth][-1], file)
+        if twin is file or twin.tally == file.tally:
+            continue
+        if twin.module == file.module:
+            raise InputError(
+                f"{twin.path} and {file.path} differ, but a baseline would give them one name; "
+                "keep a baseline for each kernel"
+            )
+        return _told_apart(files, depth + 1)
+    return named
+
+
+def _reported_files(report: dict[str, Any]) -> list[_File]:
+    if report["schema"] != 1:
+        raise ValueError
+    return [
+        _File(
+            file["path"],
+            not file["format"].startswith("object"),
+            list(_reported_findings(file["findings"])),
+        )
+        for file in report["files"]
+    ]
+
+
+def _reported_findings(records: Iterable[dict[str, Any]]) -> Iterable[Finding]:
+    known = {field.name for field in fields(Finding)} - {"address", "excerpt"}
+    for record in records:
+        finding = Finding(**{name: value for name, value in record.items() if name in known})
+        if not isinstance(finding.pattern, str) or ledger.kind_of(finding) not in ledger.KINDS:
+            raise ValueError
+        yield finding

@@ -1,0 +1,67 @@
+"""Telling the hidden sequences that depend on where code and data lie from those that do not.
+
+Any rebuild that moves a function deals the first sort anew, so a baseline cannot name them.
+"""
+
+from iced_x86 import Decoder
+
+from ..cells import signed
+from ..draft import Draft
+from .listing import Listing
+from .matcher import Hit
+
+
+def is_positional(hit: Hit, draft: Draft, listing: Listing) -> bool:
+    # A form that is not copied from a replacement is a branch that the kernel works out.
+    if hit.slide or any(form.source is None for form in hit.forms):
+        return True
+    return any(
+        _holds_a_position(_stored_at(hit, address), draft, listing)
+        for address in range(hit.start, hit.end)
+    )
+
+
+def _stored_at(hit: Hit, address: int) -> int:
+    for form in hit.forms:
+        if form.source is not None and 0 <= address - form.address < len(form.cells):
+            return form.source + address - form.address
+    return address
+
+
+def _holds_a_position(address: int, draft: Draft, listing: Listing) -> bool:
+    """Whether a byte is part of an address, or of a distance to something outside its function."""
+    program = draft.program
+    region = program.region_at(address)
+    if not region.section.is_code or address >= region.end:
+        return False
+    fixups = draft.fixups.between(address - 7, address + 1) if program.is_image else ()
+    if any(address < fixup.address + fixup.size for fixup in fixups):
+        return True
+
+    start, instruction = listing.instruction_at(address)
+    code = program.read(start, instruction.len)
+    decoder = Decoder(64, code)
+    fields = decoder.get_constant_offsets(decoder.decode())
+    block, target = listing.block_at(address), instruction.near_branch_target
+    leaves = bool(target) and not block.start <= signed(target) < block.end
+    for offset, size, is_distance in (
+        (
+            fields.displacement_offset,
+            fields.displacement_size,
+            instruction.is_ip_rel_memory_operand,
+        ),
+        (fields.immediate_offset, fields.immediate_size, leaves),
+    ):
+        if offset <= address - start < offset + size:
+            value = int.from_bytes(code[offset : offset + size], "little", signed=True)
+            return is_distance or (not target and _is_unlisted_address(value, draft))
+    return False
+
+
+def _is_unlisted_address(value: int, draft: Draft) -> bool:
+    """In an image without relocations, only its value shows that a field is an address."""
+    program = draft.program
+    return (program.is_image and not len(program.fixups)) and any(
+        section.is_allocated and section.address <= value < min(section.address + section.size, 0)
+        for section in program.elf.sections
+    )

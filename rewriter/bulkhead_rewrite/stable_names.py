@@ -1,0 +1,44 @@
+"""Names of files and functions, without the parts that change from one build to the next."""
+
+import re
+
+IMAGE = "vmlinux"
+
+_OFFSET = re.compile(r"\+0x[0-9a-f]+\Z")
+# What GCC, Clang and this tool append to the name of a clone or a split-off part of a function.
+_CLONE = re.compile(r"isra|constprop|part|cold|lto_priv|localalias|llvm|__uniq|bulkhead|\d+")
+_WRAPPING = re.compile(r"(?<=.)(\.(gz|xz|zst|bulkhead)){1,3}\Z")
+_RELEASE = re.compile(r"\d{1,9}\.\d[\w.+~]*(-(\d|rc\d)[\w.+~]*)*")
+_IMAGE_NAME = re.compile(r"(vmlinu[xz]|bzImage)(?!.*\.k?o\Z).*")
+
+
+def function(symbol: str) -> str:
+    """`probe.isra.0.cold+0x12` is `probe`."""
+    parts = _OFFSET.sub("", symbol).split(".")
+    # A name that starts with a dot is a section's.
+    while len(parts) > 1 and parts[0] and _CLONE.fullmatch(parts[-1]):
+        parts.pop()
+    return ".".join(parts)
+
+
+def module(path: str, is_image: bool) -> str:
+    """`lib/6.1.0-9-amd64/kvm-amd.ko.xz` is `lib/VERSION-amd64/kvm_amd.ko`."""
+    *directories, name = path.replace("!/", "/").split("/")
+    name = _WRAPPING.sub("", name).replace("-", "_")
+    if is_image:
+        name = IMAGE
+    elif not name.endswith((".ko", ".o")):
+        name += ".ko"
+    kept = (_RELEASE.sub("VERSION", each) for each in directories if each not in ("", ".", ".."))
+    return "/".join([*kept, name])
+
+
+def typed_module(text: str) -> str:
+    """The same for a name that a person wrote, with no file to say whether it is an image."""
+    return module(text, is_image=bool(_IMAGE_NAME.fullmatch(text.rpartition("/")[2])))
+
+
+def endings(module: str) -> list[str]:
+    """The names by which an entry can mean a module, the shortest first."""
+    parts = module.split("/")
+    return ["/".join(parts[-length:]) for length in range(1, len(parts) + 1)]
