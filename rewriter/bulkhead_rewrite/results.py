@@ -94,6 +94,7 @@ class FileRewrite:
     after: Scan
     edits: tuple[Edit, ...]
     refusals: tuple[Refusal, ...]
+    cached: bool = False  # the result came from the cache
 
     @property
     def changed(self) -> bool:

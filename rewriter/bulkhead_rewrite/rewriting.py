@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
 from .settings import choose
 
 if TYPE_CHECKING:
+    from .cache import Cache
     from .signing import Signer
 
     StrPath = str | os.PathLike[str]
@@ -31,11 +32,14 @@ def rewrite(
     gates: bool = True,
     sign_key: StrPath | None = None,
     sign_cert: StrPath | None = None,
+    sign_command: str | None = None,
     unsigned: bool = False,
     profiles: Sequence[str] = ("default",),
     kernel: StrPath | None = None,
     builtin_allow: bool = True,
     excerpts: bool = False,
+    cache: StrPath | None = None,
+    cache_size: int | None = None,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
 ) -> RewriteResult:
@@ -49,7 +53,7 @@ def rewrite(
     settings = choose(
         profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts
     )
-    job = _Job(settings, _signer(sign_key, sign_cert, unsigned), unsigned, dry_run)
+    job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
     if in_place:
         destination = found.root.path
@@ -61,6 +65,7 @@ def rewrite(
     files: list[FileRewrite] = []
     skipped = list(found.skipped)
     with (
+        _with_cache(job, cache, cache_size) as job,
         _output(found, destination, in_place, dry_run) as staging,
         closing(parallel.each(job.run, found.sources, jobs, progress)) as outcomes,
     ):
@@ -96,17 +101,23 @@ def rewrite(
 
 @dataclass(frozen=True)
 class _Job:
-    """What is done to each file. It writes nothing, so that a worker can be killed at any time."""
+    """What is done to each file. It writes no output, so a worker can be killed at any time."""
 
     settings: Settings
     signer: Signer | None
     unsigned: bool
     dry_run: bool
+    cache: Cache | None = None
 
     def run(self, source: inputs.Source) -> tuple[FileRewrite, bytes | None] | Skipped | None:
         return inputs.examine(source, lambda data, code: self._rewrite(source.path, data, code))
 
     def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
+        if self.cache:
+            return self.cache.through(path, data, lambda: self._edit(path, data, code))
+        return self._edit(path, data, code)
+
+    def _edit(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
         edited = engine.rewrite_elf(code.elf, self.settings)
         must_change = bool(edited.refusals) or edited.output != code.elf
         signature = self._fate_of_signature(code, must_change)
@@ -148,16 +159,28 @@ class _Job:
         )
 
 
-def _signer(key: StrPath | None, certificate: StrPath | None, unsigned: bool) -> Signer | None:
-    if key is None and certificate is None:
+def _signer(
+    key: StrPath | None, command: str | None, certificate: StrPath | None, unsigned: bool
+) -> Signer | None:
+    if key is None and command is None and certificate is None:
         return None
     if unsigned:
-        raise InputError("--unsigned excludes --sign-key and --sign-cert; give one or the other")
-    if key is None or certificate is None:
-        raise InputError("--sign-key and --sign-cert go together; give both")
+        raise InputError("--unsigned excludes the --sign options; give one or the other")
     from .signing import Signer
 
-    return Signer.load(os.fspath(key), os.fspath(certificate))
+    return Signer.choose(key, command, certificate)
+
+
+@contextmanager
+def _with_cache(job: _Job, directory: StrPath | None, size: int | None) -> Iterator[_Job]:
+    if directory is None or job.dry_run:
+        yield job
+        return
+    from .cache import opened
+
+    signing = job.signer.identity if job.signer else f"unsigned={job.unsigned}"
+    with opened(os.fspath(directory), size, job.settings, signing) as cache:
+        yield replace(job, cache=cache)
 
 
 def _output(found: inputs.Input, destination: str, in_place: bool, dry_run: bool) -> outputs.Output:

@@ -14,7 +14,7 @@ from types import FrameType
 
 from ..errors import InputError
 from ..version import __version__
-from . import audit, boot_test, explain, rewrite, terminal, verify
+from . import audit, boot_test, explain, pins, rewrite, terminal, verify
 from .options import EXIT_STATUS, PROGRAM, Parser
 
 COMMANDS = {
@@ -40,17 +40,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     # NumPy would start a thread per core, for linear algebra that is never asked of it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _unwind)
+    words = list(sys.argv[1:] if argv is None else argv)
+    pins.hide_from_process_list(words)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _dispatch(words)
     except InputError as error:
-        terminal.complain(str(error))
+        terminal.complain(pins.masked(str(error), words))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:  # Python's own status for a crash, 1, would read as "findings"
         if os.environ.get(TRACEBACK_VARIABLE):
             sys.excepthook(type(error), error, error.__traceback__)
         terminal.complain(
-            f"internal error ({type(error).__name__}: {error}); "
+            f"internal error ({type(error).__name__}: {pins.masked(str(error), words)}); "
             f"please report it, with the output of a run with {TRACEBACK_VARIABLE}=1 and -j 1"
         )
     return ERROR

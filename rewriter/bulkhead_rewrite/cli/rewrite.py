@@ -30,12 +30,19 @@ def parser() -> options.Parser:
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
-    add("--sign-key", metavar="KEY", help="sign what changes with this PEM private key")
-    add("--sign-cert", metavar="CERT", help="the key's X.509 certificate, PEM or DER")
-    add("--unsigned", action="store_true", help="drop the signatures of files that change")
+    add_signing_options(parser)
+    add("--cache", metavar="DIR", type=options.path, help="keep results there, and use them again")
     add("--report", metavar="FILE", type=options.path, help="record every edit as JSON")
     parser.add_shared_options()
     return parser
+
+
+def add_signing_options(parser: options.Parser) -> None:
+    add = parser.add_argument
+    add("--sign-key", metavar="KEY", help="sign what changes with this PEM file or PKCS#11 URI")
+    add("--sign-command", metavar="COMMAND", help="or with this command, given a file's name")
+    add("--sign-cert", metavar="CERT", help="the key's X.509 certificate, PEM or DER")
+    add("--unsigned", action="store_true", help="drop the signatures of files that change")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -55,10 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
             gates=not arguments.no_gates,
             sign_key=arguments.sign_key,
             sign_cert=arguments.sign_cert,
+            sign_command=arguments.sign_command,
             unsigned=arguments.unsigned,
             profiles=options.profiles(arguments),
             kernel=arguments.kernel,
             builtin_allow=not arguments.no_builtin_allow,
+            cache=arguments.cache,
             jobs=arguments.jobs,
             progress=progress,
         )

@@ -1,0 +1,33 @@
+"""Keep a PIN or a key that was typed on the command line out of messages and the process list."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+_SECRET = re.compile(r"(?<=pin-value=)[^;&]+|-----BEGIN [^-]*PRIVATE KEY.*", re.I | re.DOTALL)
+_ARGUMENTS_START = 48  # its number among the fields of /proc/PID/stat
+
+
+def masked(message: str, words: Iterable[str]) -> str:
+    """`message` without the secrets in `words`. The parser's errors quote what it was given."""
+    for word in words:
+        for secret in _SECRET.finditer(word):
+            # With its label, since a short PIN may also be part of a name or a count.
+            label = word[: secret.start()][-len("pin-value=") :]
+            for quoted in (secret[0], repr(secret[0])[1:-1]):
+                message = message.replace(label + quoted, f"{label}***")
+    return message
+
+
+def hide_from_process_list(words: Iterable[str]) -> None:
+    """Overwrite them in this process's own arguments, which every user of the machine can read."""
+    if not any(map(_SECRET.search, words)):
+        return
+    with suppress(OSError), open("/proc/self/mem", "r+b", buffering=0) as memory:
+        with open("/proc/self/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()  # from the third on
+        start, end = map(int, fields[_ARGUMENTS_START - 3 :][:2])
+        arguments = os.pread(memory.fileno(), end - start, start).decode("latin-1").split("\0")
+        hidden = (_SECRET.sub(lambda secret: "*" * len(secret[0]), word) for word in arguments)
+        os.pwrite(memory.fileno(), "\0".join(hidden).encode("latin-1"), start)

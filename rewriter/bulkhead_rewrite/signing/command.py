@@ -1,0 +1,59 @@
+"""A command of the user's that signs a file in place."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+
+from ..errors import InputError
+from . import tools
+
+KIND_VARIABLE = "BULKHEAD_SIGN_KIND"
+HASH_VARIABLE = "BULKHEAD_SIGN_HASH"
+
+
+@dataclass(frozen=True)
+class Command:
+    """Its arguments and its output may hold secrets that we cannot recognise: neither is shown."""
+
+    words: tuple[str, ...] = field(repr=False)
+
+    @staticmethod
+    def parse(line: str) -> "Command":
+        try:
+            words = shlex.split(line)
+        except ValueError:
+            raise InputError("the signing command leaves a quotation open; close it") from None
+        if not words or not shutil.which(words[0]):
+            raise InputError(
+                "the signing command does not start with a program that can be run; give its "
+                "path, and put any shell syntax in a script"
+            )
+        return Command(tuple(words))
+
+    def sign_module(self, module: bytes, digest: str) -> bytes:
+        return self._run("module.ko", module, {KIND_VARIABLE: "module", HASH_VARIABLE: digest})
+
+    def sign_bzimage(self, image: bytes) -> bytes:
+        return self._run("bzImage", image, {KIND_VARIABLE: "bzImage", HASH_VARIABLE: "sha256"})
+
+    def _run(self, name: str, content: bytes, variables: dict[str, str]) -> bytes:
+        with tools.workbench(**{name: content}) as bench:
+            try:
+                status = subprocess.call(
+                    [*self.words, bench.directory / name],
+                    env=os.environ | variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+                if status == 0:
+                    return bench.read(name)
+                fate = f"exited with {status}" if status > 0 else f"died of signal {-status}"
+            except OSError as error:
+                fate = f"failed ({error.strerror})"
+        raise InputError(
+            f"the signing command {self.words[0]} {fate}; "
+            "to see its messages, run it on a copy of this file"
+        )

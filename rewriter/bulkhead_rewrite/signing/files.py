@@ -1,0 +1,51 @@
+"""Read keys, PINs and certificates, without quoting one that was given in place of a name."""
+
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+from ..errors import InputError
+
+PublicKey = rsa.RSAPublicKey | ec.EllipticCurvePublicKey
+
+
+def read(path: str, what: str) -> bytes:
+    if "-----BEGIN" in path or "\n" in path or "pkcs11:" in path.lower():
+        raise InputError(f"the {what} must be given as the name of a file; save it to one")
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}", path) from None
+
+
+def read_pin(path: str) -> bytes:
+    """The first line of a file."""
+    try:
+        data = read(path, "PIN")
+    except InputError as error:  # without the name, which may be the PIN itself
+        raise InputError(f"the PIN file: {error.problem}; check its name and mode") from None
+    pin = b"".join(data.removeprefix(b"\xef\xbb\xbf").splitlines()[:1])
+    if not pin or b"\0" in pin:
+        raise InputError("line 1: no PIN; write it there as plain text in UTF-8", path)
+    return pin
+
+
+def load_certificate(path: str) -> x509.Certificate:
+    data = read(path, "certificate")
+    is_pem = b"-----BEGIN" in data
+    load = x509.load_pem_x509_certificate if is_pem else x509.load_der_x509_certificate
+    try:
+        certificate = load(data)
+        key = certificate.public_key()
+    except (ValueError, UnsupportedAlgorithm):
+        raise InputError("no X.509 certificate; give one as PEM or DER", path) from None
+    if not isinstance(key, PublicKey):
+        raise InputError("the kernel cannot check this kind of key; use RSA or ECDSA", path)
+    return certificate
+
+
+def as_pem(certificate: x509.Certificate) -> bytes:
+    return certificate.public_bytes(serialization.Encoding.PEM)
