@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from support import byte_search
+from support.archives import cpio
 from support.command import audit, bulkhead, error_line, snapshot
 from support.specimens import CLEAN, HIDDEN_WRMSR, UNGATEABLE, module, put, user_program
 
@@ -93,7 +94,7 @@ def test_jobs_place_and_repetition_change_no_byte(tree, tmp_path):
 
 def test_what_is_not_scanned_is_listed_and_copied(tree, tmp_path):
     put(tree / "vdso64.so", user_program("-shared"))
-    put(tree / "initrd.gz", b"070701" + b"0" * 104)
+    put(tree / "initrd.gz", cpio({"init": b"#!/bin/sh"}))
     (tree / "weak.ko").symlink_to("../outside/stranger.ko")
     names = ["initrd.gz", "vdso64.so", "weak.ko"]
     assert [entry["path"] for entry in audit(tree)["skipped"]] == [str(tree / n) for n in names]

@@ -1,14 +1,14 @@
-"""Audit files and directories."""
+"""Audit files, directories and archives."""
 
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from . import engine, inputs, parallel
-from .containers import Unwrapped
+from .containers import ArchiveKind, Unwrapped
 from .errors import InputError
 from .findings import Settings
 from .results import AuditResult, FileAudit, Skipped
@@ -39,33 +39,21 @@ def audit(
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
 
-    files: dict[str, FileAudit] = {}
-    skipped = {entry for each in found for entry in each.skipped}
-    errors: dict[str, Skipped] = {}
-    work = partial(_audit_file, settings=settings)
-    with closing(parallel.each(work, list(sources), jobs, progress)) as outcomes:
-        for source, outcome in outcomes:
-            for path in source.paths:
-                if isinstance(outcome, FileAudit):
-                    files[path] = replace(outcome, path=path)
-                    skipped.update(Skipped(path, gap) for gap in outcome.scan.gaps)
-                elif isinstance(outcome, Skipped):
-                    skipped.add(replace(outcome, path=path))
-                elif isinstance(outcome, InputError):
-                    errors[path] = Skipped(path, outcome.problem)
-
-    for each in _without_code(found, examined=files.keys() | errors.keys()):
-        errors[each.root.path] = Skipped(each.root.path, each.nothing_found().problem)
-    if not files:
-        first = min(errors.values())
+    survey = _Survey(settings, jobs, progress)
+    survey.skipped.update(entry for each in found for entry in each.skipped)
+    examined = survey.visit(sorted(sources, key=lambda source: source.paths))
+    for each in _without_code(found, examined):
+        survey.errors.add(Skipped(each.root.path, each.nothing_found().problem))
+    if not survey.files:
+        first = min(survey.errors)
         raise InputError(first.reason, first.path)
     result = AuditResult(
         inputs=tuple(each.root.path for each in found),
         profiles=tuple(settings.patterns.profiles),
         patterns=tuple(settings.patterns.names),
-        files=tuple(files[path] for path in sorted(files)),
-        skipped=tuple(sorted(skipped)),
-        errors=tuple(sorted(errors.values())),
+        files=tuple(survey.files[key] for key in sorted(survey.files)),
+        skipped=tuple(sorted(survey.skipped)),
+        errors=tuple(sorted(survey.errors)),
         builtin_allow=builtin_allow,
         kernel=settings.kernel.release if settings.kernel else None,
     )
@@ -77,12 +65,66 @@ def _acceptance(
 ) -> Callable[[AuditResult], AuditResult]:
     if allow is None and baseline is None:
         return lambda result: result
-    from .acceptance import Acceptance
+    from .acceptance import prepare
 
-    return Acceptance.read(allow, baseline).apply
+    return prepare(allow, baseline)
 
 
-def _audit_file(source: inputs.Source, settings: Settings) -> FileAudit | Skipped | None:
+@dataclass
+class _Survey:
+    settings: Settings
+    jobs: int | None
+    progress: parallel.Progress | None
+    # A name may contain `!/`, so only path and hash together are sure to tell two files apart.
+    files: dict[tuple[str, str], FileAudit] = field(default_factory=dict)
+    skipped: set[Skipped] = field(default_factory=set)
+    errors: set[Skipped] = field(default_factory=set)
+
+    def visit(self, sources: Sequence[inputs.Source]) -> set[str]:
+        """Audit `sources`, and return the paths of those that gave a scan or an error."""
+        examined: set[str] = set()
+        archives = {}
+        work = partial(_audit_file, settings=self.settings)
+        with closing(parallel.each(work, sources, self.jobs, self.progress)) as outcomes:
+            for source, outcome in outcomes:
+                if isinstance(outcome, ArchiveKind):
+                    archives[source] = outcome
+                elif outcome is not None and self._record(source, outcome):
+                    examined.update(source.paths)
+        for source in filter(archives.__contains__, sources):
+            problem = self._visit_archive(source, archives[source])
+            if problem is None or self._record(source, problem):
+                examined.update(source.paths)
+        return examined
+
+    def _visit_archive(
+        self, source: inputs.Source, kind: ArchiveKind
+    ) -> InputError | Skipped | None:
+        from .archives import nesting
+
+        try:
+            with nesting.opened(source, kind) as inside:
+                self.skipped.update(inside.skipped)
+                return None if self.visit(inside.sources) else nesting.without_code(source, kind)
+        except InputError as error:
+            return error
+
+    def _record(self, source: inputs.Source, outcome: FileAudit | Skipped | InputError) -> bool:
+        for path in source.paths:
+            if isinstance(outcome, FileAudit):
+                self.files[path, outcome.sha256] = replace(outcome, path=path)
+                self.skipped.update(Skipped(path, gap) for gap in outcome.scan.gaps)
+            elif isinstance(outcome, Skipped):
+                self.skipped.add(replace(outcome, path=path))
+            else:  # a limit is exceeded by the outermost archive, whichever member notices
+                blamed = path if outcome.path in (None, source.path) else str(outcome.path)
+                self.errors.add(Skipped(blamed, outcome.problem))
+        return not isinstance(outcome, Skipped)
+
+
+def _audit_file(
+    source: inputs.Source, settings: Settings
+) -> FileAudit | ArchiveKind | Skipped | None:
     def scan(data: bytes, code: Unwrapped) -> FileAudit:
         sha256 = hashlib.sha256(data).hexdigest()
         result = engine.audit_elf(code.elf, settings)

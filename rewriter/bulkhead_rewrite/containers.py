@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
+import re
+import struct
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO, Protocol
+from enum import Enum
+from typing import TYPE_CHECKING, Protocol
 
 from .errors import InputError
 from .formats import compression, module_signature
 from .formats.bzimage import BzImage, is_bzimage
 
 if TYPE_CHECKING:
+    from .extents import Data
+    from .limits import Allowance
     from .signing import Signer
 
 ELF_MAGIC = b"\x7fELF"
 ELF_TYPE, ET_REL = 16, b"\1\0"
+ELF_HEADER = struct.Struct("<16xHH12xQ16xH")  # type, machine, offset and number of segments
+SEGMENT = struct.Struct("<16xQ32x")  # its virtual address
+ET_EXEC, EM_X86_64 = 2, 62
+KERNEL_MAP = 0xFFFF_FFFF_8000_0000
 
 HEAD_SIZE = 1024  # holds every magic number that is looked for
-COMPRESSED_HEAD_SIZE = 256 << 10  # holds a whole first block, even of zstd
+CPIO_START = re.compile(rb"(\0{4})*+07070[127][0-9A-Fa-f]{8}")
 
 # Files that may have kernel code inside, but that are not opened: offset, magic, description.
 UNOPENED = (
-    (0, b"07070", "a cpio archive, such as an initramfs"),
     (0, b"!<arch>\ndebian", "a Debian package"),
     (0, b"!<arch>\n", "an ar archive"),
     (0, b"\xed\xab\xee\xdb", "an RPM package"),
     (0, compression.LZ4.magic, "an lz4 stream"),
+    (0, compression.LZO_MAGIC, "an lzo stream"),
     (257, b"ustar", "a tar archive"),
 )
 ARM64_IMAGE_MAGIC = (0x38, b"ARM\x64")
+
+
+class ArchiveKind(Enum):
+    """Files that hold other files. The `archives` package opens them."""
+
+    INITRAMFS = "initramfs"
 
 
 class Layer(Protocol):
@@ -130,35 +146,67 @@ class Unwrapped:
         return elf
 
 
-def unwrap(data: bytes) -> Unwrapped:
+def unwrap(data: bytes, allowance: Allowance | None = None) -> Unwrapped:
     codec = compression.module_codec(data)
     if codec is None:
-        return _unwrap_plain(data)
+        return _unwrap_plain(data, allowance)
     if not is_code(head := codec.peek(data, HEAD_SIZE)):
         raise _unrecognised(head)
-    content, rest = codec.decompress(data)
+    content, rest = codec.decompress(data, allowance=allowance)
     if rest.strip(b"\0"):
         raise InputError(
             f"more data follows the {codec.name} stream, and the kernel would not read it; "
             "compress the file as one stream"
         )
-    inner = _unwrap_plain(content)
+    inner = _unwrap_plain(content, allowance)
     return Unwrapped(inner.elf, (*inner.layers, _Compressed(codec)))
 
 
-def content_head(file: BinaryIO) -> bytes:
+def content_head(data: Data) -> bytes:
     """How the content begins, compressed or not, without reading all of a large file."""
-    head = file.read(COMPRESSED_HEAD_SIZE)
-    codec = compression.module_codec(head)
-    return codec.peek(head, HEAD_SIZE) if codec else head[:HEAD_SIZE]
+    head = data[:HEAD_SIZE]
+    if codec := compression.module_codec(head):
+        return codec.peek(data, HEAD_SIZE)
+    if decoder := compression.archive_codec(head):  # of these, only an initramfs is opened
+        with suppress(InputError):
+            if CPIO_START.match(content := decoder.peek(data, HEAD_SIZE)):
+                return content
+    return head
+
+
+def archive_kind(head: bytes) -> ArchiveKind | None:
+    return ArchiveKind.INITRAMFS if CPIO_START.match(head) else None
 
 
 def is_code(head: bytes) -> bool:
     return head.startswith(ELF_MAGIC) or is_bzimage(head)
 
 
+def may_be_kernel_elf(head: bytes) -> bool:
+    """False for what no x86-64 kernel would run: programs, libraries, other machines' firmware."""
+    if len(head) < ELF_HEADER.size:
+        return False
+    kind, machine, table, count = ELF_HEADER.unpack_from(head)
+    if machine != EM_X86_64:
+        return False
+    if kind != ET_EXEC:
+        return head.startswith(ET_REL, ELF_TYPE)
+    stop = table + count * SEGMENT.size
+    if stop > len(head):
+        return True
+    return any(address >= KERNEL_MAP for (address,) in SEGMENT.iter_unpack(head[table:stop]))
+
+
+def is_plain_object(elf: bytes) -> bool:
+    """An object such as crt1.o, which has neither of the sections that make a module."""
+    marks = (b".modinfo\0", b".gnu.linkonce.this_module\0")
+    return elf.startswith(ET_REL, ELF_TYPE) and not any(mark in elf for mark in marks)
+
+
 def why_unopened(head: bytes) -> str | None:
     """For a file that may hold kernel code out of reach, the problem and its remedy."""
+    if kind := archive_kind(head):
+        return f"this {kind.value} holds many files; unpack it and give one of them"
     for offset, magic, description in UNOPENED:
         if head.startswith(magic, offset):
             return f"this is {description}, which is not opened; unpack it and give its contents"
@@ -170,7 +218,7 @@ def why_unopened(head: bytes) -> str | None:
     return None
 
 
-def _unwrap_plain(data: bytes) -> Unwrapped:
+def _unwrap_plain(data: bytes, allowance: Allowance | None) -> Unwrapped:
     if data.startswith(ELF_MAGIC):
         if not data.startswith(ET_REL, ELF_TYPE):
             return Unwrapped(data, (_Linked(),))
@@ -178,7 +226,7 @@ def _unwrap_plain(data: bytes) -> Unwrapped:
         return Unwrapped(elf, (_Object(signature),))
     if is_bzimage(data):
         image = BzImage.parse(data)
-        return Unwrapped(image.unpack(), (_Bootable(image),))
+        return Unwrapped(image.unpack(allowance), (_Bootable(image),))
     raise _unrecognised(data[:HEAD_SIZE])
 
 

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from . import containers
+from .containers import ArchiveKind
 from .errors import InputError, NotKernelCode
+from .extents import Extent
+from .limits import LARGEST_FILE, Allowance
 from .results import Skipped
 
 Result = TypeVar("Result")
@@ -18,6 +21,10 @@ Result = TypeVar("Result")
 NAMED_LIKE_CODE = re.compile(
     r".*\.ko(\.(gz|xz|zst|bz2|lz4|lzo))?|vmlinu[xz]|bzImage|vmlinuz-.*(?<!\.sig)(?<!\.hmac)",
     re.DOTALL,
+)
+# Such a file is read as an initramfs however it starts, so that a damaged one is an error.
+NAMED_LIKE_INITRAMFS = re.compile(
+    r"initrd\.img(-.*(?<!\.sig)(?<!\.hmac))?|init(rd|ramfs)(-.*)?\.img|\.initrd", re.DOTALL
 )
 
 
@@ -36,16 +43,45 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """Where a member of an archive lies."""
+
+    content: Extent
+    allowance: Allowance
+    depth: int
+
+
+@dataclass(frozen=True)
 class Source:
     """A regular file, under every name that it has within the input."""
 
     paths: tuple[str, ...]
-    status: os.stat_result
+    status: os.stat_result  # of the file on disk that is, or holds, this one
     must_be_code: bool
+    packed: Packed | None = None
 
     @property
     def path(self) -> str:
         return self.paths[0]
+
+    @property
+    def size(self) -> int:
+        return len(self.packed.content) if self.packed else self.status.st_size
+
+    @property
+    def depth(self) -> int:
+        return self.packed.depth if self.packed else 0
+
+    def allowance(self) -> Allowance:
+        return self.packed.allowance if self.packed else Allowance(self.size, self.path)
+
+    @contextmanager
+    def open(self) -> Iterator[Extent]:
+        if self.packed:
+            yield self.packed.content
+        else:
+            with open(self.path, "rb") as file:
+                yield Extent.of(file)
 
 
 @dataclass(frozen=True)
@@ -117,31 +153,54 @@ def holds_code(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     with suppress(OSError, InputError), open(path, "rb") as file:
-        return containers.is_code(containers.content_head(file))
+        head = containers.content_head(Extent.of(file))
+        return containers.is_code(head) or bool(containers.archive_kind(head))
     return False
 
 
 def examine(
     source: Source, work: Callable[[bytes, containers.Unwrapped], Result]
-) -> Result | Skipped | None:
+) -> Result | ArchiveKind | Skipped | None:
     """Apply `work` to a file of kernel code. None stands for a file of no interest."""
-    with blaming(source.path), open(source.path, "rb") as file:
-        if not source.must_be_code:
-            try:
-                head = containers.content_head(file)
-            except InputError as error:
-                return Skipped(source.path, error.problem)
-            if not containers.is_code(head):
-                reason = containers.why_unopened(head)
-                return Skipped(source.path, reason) if reason else None
-            file.seek(0)
-        data = file.read()
+    with blaming(source.path), source.open() as content:
+        initramfs = any(NAMED_LIKE_INITRAMFS.fullmatch(os.path.basename(p)) for p in source.paths)
         try:
-            return work(data, containers.unwrap(data))
-        except NotKernelCode as error:
-            if source.must_be_code:
+            head = containers.content_head(content)
+        except InputError as error:
+            if source.must_be_code or initramfs:
                 raise
             return Skipped(source.path, error.problem)
+        if not containers.is_code(head):
+            if kind := containers.archive_kind(head):
+                return kind
+            if initramfs:
+                return ArchiveKind.INITRAMFS
+            if not source.must_be_code:
+                reason = containers.why_unopened(head)
+                return Skipped(source.path, reason) if reason else None
+        if source.packed and len(content) > LARGEST_FILE:
+            raise InputError("over the limit of 2 GiB for a member; unpack it and give the file")
+        data = content[:]
+    with blaming(source.path):
+        return _examine_code(source, head, data, work)
+
+
+def _examine_code(
+    source: Source, head: bytes, data: bytes, work: Callable[[bytes, containers.Unwrapped], Result]
+) -> Result | Skipped | None:
+    # An archive is a slice of a whole system: programs, libraries and firmware are expected there.
+    may_be_other = source.packed and not source.must_be_code and head.startswith(b"\x7fELF")
+    if may_be_other and not containers.may_be_kernel_elf(head):
+        return None
+    code = containers.unwrap(data, source.allowance())
+    if may_be_other and containers.is_plain_object(code.elf):
+        return None
+    try:
+        return work(data, code)
+    except NotKernelCode as error:
+        if source.must_be_code:
+            raise
+        return Skipped(source.path, error.problem)
 
 
 def _walk(directory: str) -> Iterator[Entry]:

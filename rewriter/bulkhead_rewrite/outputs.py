@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Self
 
 from .errors import InputError
+from .extents import Data, chunks
 from .inputs import Entry, Input, Source, blaming, is_within
 
 SUFFIX = ".bulkhead"
@@ -30,7 +31,7 @@ class Output:
             with suppress(OSError):
                 os.unlink(staged)
 
-    def stage(self, source: Source, data: bytes) -> None:
+    def stage(self, source: Source, data: Data) -> None:
         """Note that `source` is to hold `data`."""
 
     def commit(self) -> None:
@@ -50,7 +51,7 @@ class Output:
 class InPlace(Output):
     """New inodes replace the changed files, so hard links from elsewhere keep the old bytes."""
 
-    def stage(self, source: Source, data: bytes) -> None:
+    def stage(self, source: Source, data: Data) -> None:
         with blaming(source.path, "replace"):
             first, *others = map(self.staging_name, source.paths)
             _create(first, data, source.status, durable=True)
@@ -67,14 +68,14 @@ class FileCopy(Output):
         self._source = source
         self._destination = destination
 
-    def stage(self, source: Source, data: bytes) -> None:
+    def stage(self, source: Source, data: Data) -> None:
         with blaming(self._destination, "write"):
             _create(self.staging_name(self._destination), data, source.status, durable=True)
 
     def commit(self) -> None:
         if not self._renames:
-            with blaming(self._source.path), open(self._source.path, "rb") as unchanged:
-                self.stage(self._source, unchanged.read())
+            with blaming(self._source.path), self._source.open() as unchanged:
+                self.stage(self._source, unchanged)
         super().commit()
 
 
@@ -95,7 +96,7 @@ class TreeCopy(Output):
         with blaming(destination, "write"):
             os.mkdir(self._root, 0o700)
 
-    def stage(self, source: Source, data: bytes) -> None:
+    def stage(self, source: Source, data: Data) -> None:
         copy = self._copy_of(source.path)
         with blaming(self._destination, "write"):
             os.makedirs(os.path.dirname(copy), exist_ok=True)
@@ -176,9 +177,9 @@ def _is_special(path: str) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-def _create(path: str, data: bytes, like: os.stat_result, *, durable: bool) -> None:
+def _create(path: str, data: Data, like: os.stat_result, *, durable: bool) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(data)
+        file.writelines(chunks(data))
         if durable:  # it may replace the only kernel that boots
             file.flush()
             os.fsync(file.fileno())

@@ -29,18 +29,22 @@ class Crash(Exception):
     """A failure of our own rather than of the input, with the file that set it off."""
 
 
+def cores(jobs: int | None) -> int:
+    if jobs is not None and jobs < 1:
+        raise InputError(f"cannot run {jobs} jobs; ask for 1 or more")
+    return jobs or len(os.sched_getaffinity(0))
+
+
 def each(
     work: Callable[[Source], Result],
     sources: Sequence[Source],
     jobs: int | None,
     progress: Progress | None,
 ) -> Generator[tuple[Source, Result | InputError], None, None]:
-    """Yield every source with its result or its error, in an order that `jobs` does not affect."""
-    if jobs is not None and jobs < 1:
-        raise InputError(f"cannot run {jobs} jobs; ask for 1 or more")
+    """Yield every source with its result or its error. `jobs` does not affect the errors' order."""
     # Largest first, so that no big file is left running alone at the end.
-    queue = sorted(sources, key=lambda source: (-source.status.st_size, source.path))
-    workers = min(jobs or len(os.sched_getaffinity(0)), len(queue))
+    queue = sorted(sources, key=lambda source: (-source.size, source.path))
+    workers = min(cores(jobs), len(queue))
 
     def attempt(index: int) -> Result | InputError:
         try:
@@ -61,12 +65,18 @@ def each(
         advance(len(queue))
         return
 
-    early: dict[int, Result | InputError] = {}
-    with closing(_in_workers(attempt, queue, workers, advance)) as finished:
-        for index, source in enumerate(queue):
-            while index not in early:
-                early.update([next(finished)])
-            yield source, early.pop(index)
+    # Results go out at once, or they would pile up behind one slow file. Errors wait their turn.
+    finished: dict[int, InputError | None] = {}
+    turn = 0
+    with closing(_in_workers(attempt, queue, workers, advance)) as outcomes:
+        for index, outcome in outcomes:
+            finished[index] = outcome if isinstance(outcome, InputError) else None
+            if finished[index] is None:
+                yield queue[index], outcome
+            while turn in finished:
+                if error := finished.pop(turn):
+                    yield queue[turn], error
+                turn += 1
 
 
 def _in_workers(

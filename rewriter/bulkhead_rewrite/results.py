@@ -7,6 +7,8 @@ from typing import Literal
 
 from .findings import Edit, Finding, Refusal, Scan
 
+NESTING_MARK = "!/"  # between an archive's path and a member's: initrd.img!/usr/lib/modules/...
+
 SignatureFate = Literal["none", "kept", "signed", "removed", "undecided"]
 
 

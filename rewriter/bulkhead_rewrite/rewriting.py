@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from . import engine, inputs, outputs, parallel
-from .containers import Unwrapped
+from .containers import ArchiveKind, Unwrapped
 from .errors import InputError
+from .extents import Data
 from .findings import Settings
 from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
 from .settings import choose
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .signing import Signer
 
     StrPath = str | os.PathLike[str]
+    _Stage = Callable[[inputs.Source, Data], None]
 
 
 def rewrite(
@@ -38,6 +40,7 @@ def rewrite(
     kernel: StrPath | None = None,
     builtin_allow: bool = True,
     excerpts: bool = False,
+    select: Callable[[str], bool] | None = None,
     cache: StrPath | None = None,
     cache_size: int | None = None,
     jobs: int | None = None,
@@ -55,6 +58,8 @@ def rewrite(
     )
     job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
+    if select:
+        found = replace(found, sources=tuple(s for s in found.sources if any(map(select, s.paths))))
     if in_place:
         destination = found.root.path
     elif output is None:
@@ -62,25 +67,13 @@ def rewrite(
     else:
         destination = os.fspath(output)
 
-    files: list[FileRewrite] = []
-    skipped = list(found.skipped)
     with (
         _with_cache(job, cache, cache_size) as job,
         _output(found, destination, in_place, dry_run) as staging,
-        closing(parallel.each(job.run, found.sources, jobs, progress)) as outcomes,
     ):
-        for source, outcome in outcomes:
-            if isinstance(outcome, InputError):
-                raise outcome
-            if isinstance(outcome, Skipped):
-                skipped += [replace(outcome, path=name) for name in source.paths]
-            elif outcome is not None:
-                file, new_bytes = outcome
-                files += [replace(file, path=name) for name in source.paths]
-                skipped += [Skipped(name, gap) for name in source.paths for gap in file.after.gaps]
-                if new_bytes is not None:
-                    staging.stage(source, new_bytes)
-        if not files:
+        tour = _Tour(job, jobs, progress, list(found.skipped))
+        tour.visit(found.sources, staging.stage)
+        if not tour.files:
             raise found.nothing_found()
 
         result = RewriteResult(
@@ -89,14 +82,60 @@ def rewrite(
             profiles=tuple(settings.patterns.profiles),
             gates=gates,
             dry_run=dry_run,
-            files=tuple(sorted(files, key=lambda file: file.path)),
-            skipped=tuple(sorted(skipped)),
+            files=tuple(sorted(tour.files, key=lambda file: file.path)),
+            skipped=tuple(sorted(tour.skipped)),
             builtin_allow=builtin_allow,
             kernel=settings.kernel.release if settings.kernel else None,
         )
         if result.written:
             staging.commit()
     return result
+
+
+@dataclass
+class _Tour:
+    """Takes a job through files and into archives, and gathers the results."""
+
+    job: _Job
+    jobs: int | None
+    progress: parallel.Progress | None
+    skipped: list[Skipped]
+    files: list[FileRewrite] = field(default_factory=list)
+
+    def visit(self, sources: Sequence[inputs.Source], stage: _Stage) -> None:
+        archives = {}
+        with closing(parallel.each(self.job.run, sources, self.jobs, self.progress)) as outcomes:
+            for source, outcome in outcomes:
+                if isinstance(outcome, ArchiveKind):
+                    archives[source] = outcome
+                elif isinstance(outcome, InputError | Skipped):
+                    self._pass_over(source, outcome)
+                elif outcome is not None:
+                    file, new_bytes = outcome
+                    for path in source.paths:
+                        self.files.append(replace(file, path=path))
+                        self.skipped += [Skipped(path, gap) for gap in file.after.gaps]
+                    if new_bytes is not None:
+                        stage(source, new_bytes)
+        for source in filter(archives.__contains__, sources):
+            self._visit_archive(source, archives[source], stage)
+
+    def _visit_archive(self, source: inputs.Source, kind: ArchiveKind, stage: _Stage) -> None:
+        from .archives import nesting
+
+        known = len(self.files)
+        with nesting.opened(source, kind, parallel.cores(self.jobs)) as inside:
+            self.skipped += inside.skipped
+            self.visit(inside.sources, inside.stage)
+            if len(self.files) == known:
+                self._pass_over(source, nesting.without_code(source, kind))
+            elif inside.changed and not any(file.refusals for file in self.files):
+                stage(source, inside.rebuilt())
+
+    def _pass_over(self, source: inputs.Source, why: InputError | Skipped) -> None:
+        if isinstance(why, InputError):
+            raise why
+        self.skipped += [replace(why, path=path) for path in source.paths]
 
 
 @dataclass(frozen=True)
@@ -109,7 +148,9 @@ class _Job:
     dry_run: bool
     cache: Cache | None = None
 
-    def run(self, source: inputs.Source) -> tuple[FileRewrite, bytes | None] | Skipped | None:
+    def run(
+        self, source: inputs.Source
+    ) -> tuple[FileRewrite, bytes | None] | ArchiveKind | Skipped | None:
         return inputs.examine(source, lambda data, code: self._rewrite(source.path, data, code))
 
     def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:

@@ -9,6 +9,7 @@ import zlib
 from dataclasses import dataclass
 
 from ..errors import InputError
+from ..limits import LARGEST_FILE, Allowance
 from . import compression
 from .pe import U32, PeHeader
 
@@ -77,9 +78,9 @@ class BzImage:
     def unpacked_size(self) -> int:
         return _u32(self.data, self.payload.stop - U32.size)
 
-    def unpack(self) -> bytes:
+    def unpack(self, allowance: Allowance | None = None) -> bytes:
         """The ELF file, followed by the KASLR list if the kernel has one."""
-        return self._unpack(self.data[self.payload.start : self.payload.stop])
+        return self._unpack(self.data[self.payload.start : self.payload.stop], allowance)
 
     def repack(self, kernel: bytes) -> bytes:
         """An unsigned image like this one that holds `kernel`, given as `unpack` returns it."""
@@ -106,11 +107,11 @@ class BzImage:
             self.pe.update_checksum(image)
         return bytes(image)
 
-    def _unpack(self, payload: bytes) -> bytes:
+    def _unpack(self, payload: bytes, allowance: Allowance | None = None) -> bytes:
         size = _u32(payload, len(payload) - U32.size)
         # A gzip stream ends with the size anyway, so the build appends none.
         stream = payload if self.codec is compression.GZIP else payload[: -U32.size]
-        kernel, _ = self.codec.decompress(stream, limit=min(size, compression.LARGEST_OUTPUT))
+        kernel, _ = self.codec.decompress(stream, min(size, LARGEST_FILE), allowance)
         if len(kernel) != size:
             raise _damaged(f"its payload unpacks to {len(kernel):,} bytes instead of {size:,}")
         return kernel

@@ -1,4 +1,4 @@
-"""The compressed streams that kernels and modules come in, within what the kernel can decode."""
+"""The compressed streams that kernel code comes in, within what the kernel can decode."""
 
 import lzma
 import zlib
@@ -7,20 +7,25 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from ..errors import InputError
+from ..extents import Data
+from ..limits import LARGEST_FILE, MIB, Allowance
 
-MIB = 1 << 20
-LARGEST_OUTPUT = (1 << 31) - 1  # the kernel reads no larger file, nor has it room for one
-FEED_SIZE = 16 << 10  # small enough that the output can be capped between feeds
+LZMA_MEMORY = 256 * MIB  # a stream states its dictionary's size; `xz -9` asks for a quarter of this
+LZO_MAGIC = b"\x89LZO"
 
 
-class Codec(ABC):
+class Decoder(ABC):
     name: str
     magic: bytes
 
-    def decompress(self, data: bytes, limit: int = LARGEST_OUTPUT) -> tuple[bytes, bytes]:
+    def decompress(
+        self, data: bytes, limit: int = LARGEST_FILE, allowance: Allowance | None = None
+    ) -> tuple[bytes, bytes]:
         """The content of the first stream in `data`, and the bytes that follow that stream."""
+        allowance = allowance or Allowance(len(data))
         pieces, size, rest = [], 0, b""
-        for piece, end in self._pieces(data):
+        for piece, end in self.pieces(data):
+            allowance.spend(len(piece))
             pieces.append(piece)
             size += len(piece)
             if size > limit:
@@ -29,28 +34,32 @@ class Codec(ABC):
                 rest = data[end:]
         return b"".join(pieces), rest
 
-    def peek(self, data: bytes, size: int) -> bytes:
+    def peek(self, data: Data, size: int) -> bytes:
         """The first `size` bytes of the content, without unpacking the rest."""
         head = b""
-        for piece, _ in self._pieces(data):
+        for piece, _ in self.pieces(data):
             head += piece[:size]
             if len(head) >= size:
                 break
         return head[:size]
 
     @abstractmethod
-    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
-        """Streams for a bzImage, from the settings likeliest to give the smallest one onwards."""
-
-    @abstractmethod
-    def _pieces(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
+    def pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
         """The content piece by piece; with the last piece, the offset where the stream ends."""
 
     def _damaged(self, detail: object) -> InputError:
         return InputError(f"the {self.name} stream is damaged ({detail}); fetch or build it again")
 
 
-class _Decoder(Protocol):
+class Codec(Decoder):
+    """A format that a bzImage's payload may have."""
+
+    @abstractmethod
+    def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        """Streams for a bzImage, from the settings likeliest to give the smallest one onwards."""
+
+
+class _Decompressor(Protocol):
     @property
     def eof(self) -> bool: ...
     @property
@@ -58,21 +67,17 @@ class _Decoder(Protocol):
     def decompress(self, data: bytes, /) -> bytes: ...
 
 
-class ModuleCodec(Codec):
-    """A format that modules are shipped in as well as images."""
+class _Fed(Decoder):
+    feed_size: int  # so small that even a bomb gives under 100 MB between two checks of the size
 
     @abstractmethod
-    def compress(self, data: bytes) -> bytes:
-        """A stream that kernel/module/decompress.c accepts, free of names and times."""
-
-    @abstractmethod
-    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+    def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
         """A fresh decoder, and what it raises on bad data."""
 
-    def _pieces(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
+    def pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
         decoder, bad_data = self._decoder()
-        for start in range(0, len(data), FEED_SIZE):
-            feed = data[start : start + FEED_SIZE]
+        for start in range(0, len(data), self.feed_size):
+            feed = data[start : start + self.feed_size]
             try:
                 piece = decoder.decompress(feed)
             except bad_data as error:
@@ -84,9 +89,18 @@ class ModuleCodec(Codec):
         raise self._damaged("it is truncated")
 
 
+class ModuleCodec(_Fed, Codec):
+    """A format that modules are shipped in as well as images."""
+
+    @abstractmethod
+    def compress(self, data: bytes) -> bytes:
+        """A stream that kernel/module/decompress.c accepts, free of names and times."""
+
+
 class _Gzip(ModuleCodec):
     name = "gzip"
     magic = b"\x1f\x8b\x08"
+    feed_size = 16 << 10
 
     def compress(self, data: bytes) -> bytes:
         import deflate
@@ -101,13 +115,14 @@ class _Gzip(ModuleCodec):
         for level in (10, 12):
             yield bytes(deflate.gzip_compress(data, level))
 
-    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+    def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
         return zlib.decompressobj(wbits=16 + zlib.MAX_WBITS), zlib.error
 
 
 class _Xz(ModuleCodec):
     name = "xz"
     magic = b"\xfd7zXZ\0"
+    feed_size = 4 << 10
 
     # Kernels are packed with lc=3. One more bit of literal context suits machine code better.
     TUNINGS = ({"lc": 4}, {"lc": 4, "pb": 1}, {"lc": 3})
@@ -131,13 +146,14 @@ class _Xz(ModuleCodec):
         # The kernel's decoder refuses CRC64, which is the default.
         return lzma.compress(data, check=lzma.CHECK_CRC32, filters=filters)
 
-    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
-        return lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
+    def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ, LZMA_MEMORY), lzma.LZMAError
 
 
 class _Zstd(ModuleCodec):
     name = "zstd"
     magic = b"\x28\xb5\x2f\xfd"
+    feed_size = 1 << 10
 
     TUNINGS: tuple[dict[str, Any], ...] = ({}, {"target_length": 4096, "search_log": 12})
 
@@ -155,10 +171,30 @@ class _Zstd(ModuleCodec):
             )
             yield zstandard.ZstdCompressor(compression_params=parameters).compress(data)
 
-    def _decoder(self) -> tuple[_Decoder, type[Exception]]:
+    def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
         import zstandard
 
         return zstandard.ZstdDecompressor().decompressobj(), zstandard.ZstdError
+
+
+class _Bzip2(_Fed):
+    name = "bzip2"
+    magic = b"BZh"
+    feed_size = 64
+
+    def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
+        import bz2
+
+        return bz2.BZ2Decompressor(), OSError
+
+
+class _Lzma(_Fed):
+    name = "lzma"
+    magic = b"\x5d\0\0"
+    feed_size = 4 << 10
+
+    def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
+        return lzma.LZMADecompressor(lzma.FORMAT_ALONE, LZMA_MEMORY), lzma.LZMAError
 
 
 class _LegacyLz4(Codec):
@@ -170,20 +206,19 @@ class _LegacyLz4(Codec):
     BLOCK_SIZE = 8 * MIB  # lib/decompress_unlz4.c takes every block but the last to be this long
 
     def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        starts = range(0, len(data), self.BLOCK_SIZE)
+        yield self.magic + b"".join(self.block(data[s : s + self.BLOCK_SIZE], 12) for s in starts)
+
+    @staticmethod
+    def block(data: bytes, level: int) -> bytes:
         import lz4.block
 
-        stream = [self.magic]
-        for start in range(0, len(data), self.BLOCK_SIZE):
-            block = lz4.block.compress(
-                data[start : start + self.BLOCK_SIZE],
-                mode="high_compression",
-                compression=12,
-                store_size=False,
-            )
-            stream += [len(block).to_bytes(4, "little"), block]
-        yield b"".join(stream)
+        block: bytes = lz4.block.compress(
+            data, mode="high_compression", compression=level, store_size=False
+        )
+        return len(block).to_bytes(4, "little") + block
 
-    def _pieces(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
+    def pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
         import lz4.block
 
         position = 0
@@ -194,6 +229,8 @@ class _LegacyLz4(Codec):
             end = position + int.from_bytes(word, "little")
             if end > len(data):
                 raise self._damaged("it is truncated")
+            if end - position > 2 * self.BLOCK_SIZE:
+                raise self._damaged(f"bad block at byte {position:,}")
             try:
                 piece = lz4.block.decompress(data[position:end], self.BLOCK_SIZE)
             except lz4.block.LZ4BlockError:
@@ -203,7 +240,7 @@ class _LegacyLz4(Codec):
         yield b"", position
 
 
-GZIP, XZ, ZSTD, LZ4 = _Gzip(), _Xz(), _Zstd(), _LegacyLz4()
+GZIP, XZ, ZSTD, LZ4, BZIP2, LZMA = _Gzip(), _Xz(), _Zstd(), _LegacyLz4(), _Bzip2(), _Lzma()
 
 
 def module_codec(data: bytes) -> ModuleCodec | None:
@@ -212,3 +249,8 @@ def module_codec(data: bytes) -> ModuleCodec | None:
 
 def image_codec(data: bytes) -> Codec | None:
     return LZ4 if data.startswith(LZ4.magic) else module_codec(data)
+
+
+def archive_codec(data: bytes) -> Decoder | None:
+    older = (codec for codec in (BZIP2, LZMA) if data.startswith(codec.magic))
+    return image_codec(data) or next(older, None)
