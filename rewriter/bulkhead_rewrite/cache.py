@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError
-from .findings import Edit, Finding, Scan, Settings
+from .findings import Edit, Excerpt, Finding, Scan, Settings
 from .results import FileRewrite
 from .version import __version__
 
@@ -29,7 +29,7 @@ Outcome = tuple[FileRewrite, bytes | None]  # with the new file, if it changed
 DEFAULT_SIZE = 512 << 20
 
 _LIBRARIES = ("cryptography", "deflate", "iced-x86", "lz4", "zstandard")  # they shape the output
-_RECORDS = {record.__name__: record for record in (FileRewrite, Scan, Finding, Edit)}
+_RECORDS = {record.__name__: record for record in (FileRewrite, Scan, Finding, Excerpt, Edit)}
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(rewrite|(?P<partial>partial-[0-9a-f]+))")
 _SEAL_SIZE = hashlib.sha256().digest_size
 _ABANDONED_SECONDS = 3600
@@ -131,8 +131,9 @@ def _open_directory(path: str) -> int:
 
 def _context(settings: Settings, signing: str) -> bytes:
     kernel = settings.kernel and hashlib.sha256(settings.kernel.program.elf.data).hexdigest()
-    choices = (settings.patterns.profiles, settings.gates, settings.builtin_allow, kernel, signing)
-    digest = hashlib.sha256(repr((__version__, *map(_version_of, _LIBRARIES), choices)).encode())
+    choices = vars(settings) | {"patterns": settings.patterns.profiles, "kernel": kernel}
+    versions = (__version__, *map(_version_of, _LIBRARIES))
+    digest = hashlib.sha256(repr((versions, choices, signing)).encode())
     # A version number does not change with a checkout, or with a packager's patch.
     for directory, subdirectories, names in os.walk(Path(__file__).parent, followlinks=True):
         subdirectories[:] = sorted(set(subdirectories) - {"__pycache__"})
@@ -158,4 +159,8 @@ def _to_json(record: object) -> dict[str, Any]:
 
 def _from_json(fields: dict[str, Any]) -> object:
     record = _RECORDS[fields.pop("")]
-    return record(**{name: tuple(v) if type(v) is list else v for name, v in fields.items()})
+    return record(**{name: _frozen(value) for name, value in fields.items()})
+
+
+def _frozen(value: object) -> object:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -19,5 +19,9 @@ class InputError(Exception):
         return self if self.path else InputError(self.problem, path)
 
 
+class NoCodeInside(InputError):
+    """A sound archive that holds no kernel code, such as an initramfs of microcode."""
+
+
 class NotKernelCode(InputError):
     """A sound x86-64 ELF file that is neither a kernel nor a relocatable object."""

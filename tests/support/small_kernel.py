@@ -23,6 +23,15 @@ def bzimage() -> Path:
     return _built() / "bzImage.pristine"
 
 
+def headers() -> Path:
+    """The build's output directory, to build external modules against. Change nothing in it."""
+    return _built()
+
+
+def release() -> str:
+    return (_built() / "include/config/kernel.release").read_text().strip()
+
+
 def signing_key() -> Path:
     """The private key and certificate that the build made, and that the kernel trusts."""
     return _built() / "certs/signing_key.pem"

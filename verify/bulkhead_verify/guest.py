@@ -94,16 +94,29 @@ def boot(
     timeout: float = TIMEOUT_SECONDS,
 ) -> Iterator[Guest]:
     """Boot a kernel as far as its init, and end QEMU on leaving the block."""
+    with tempfile.NamedTemporaryFile(prefix="bulkhead-initramfs-") as archive:
+        initramfs.write(Path(archive.name))
+        load = ("-kernel", str(image), "-initrd", archive.name, "-append", machine.kernel_arguments)
+        with start(machine, [*load, *qemu_options], timeout) as guest:
+            yield guest
+
+
+@contextmanager
+def start(
+    machine: Machine, qemu_options: Sequence[str], timeout: float = TIMEOUT_SECONDS
+) -> Iterator[Guest]:
+    """As `boot`, for options that say what to boot, such as firmware and a disk.
+
+    Whatever they boot must come to run the init of an `Initramfs`.
+    """
     ours, theirs = socket.socketpair()
     our_monitor, their_monitor = socket.socketpair()
     directory = tempfile.TemporaryDirectory(prefix="bulkhead-guest-")
     with ours, theirs, our_monitor, their_monitor, directory as scratch:
-        archive, console = Path(scratch, "initramfs"), Path(scratch, "console")
-        initramfs.write(archive)
+        console = Path(scratch, "console")
         command = [
             str(host.program("qemu-system-x86_64")),
             *machine.qemu_options(),
-            *("-kernel", str(image), "-initrd", str(archive)),
             *("-chardev", f"socket,id=steps,fd={theirs.fileno()}"),
             *("-serial", "stdio", "-serial", "chardev:steps"),
             *("-chardev", f"socket,id=monitor,fd={their_monitor.fileno()}"),

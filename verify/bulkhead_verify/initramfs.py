@@ -45,6 +45,14 @@ class Initramfs:
             self.add_file(f"/modules/{module.name}.needs", f"{' '.join(needs)}\n".encode())
         self.add_file("/modules/built-in", "\n".join(sorted(built_in)).encode())
 
+    def write_tree(self, root: Path) -> None:
+        """The same files in a directory, from which to make a root disk."""
+        for file, content in self._files.items():
+            path = root / file.relative_to("/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            path.chmod(0o755)
+
     def write(self, path: Path) -> None:
         directories = {parent for file in self._files for parent in file.parents[:-1]}
         with path.open("wb") as archive:

@@ -25,6 +25,10 @@ class Machine:
     memory_mib: int = 1024
     command_line: str = ""
 
+    @property
+    def kernel_arguments(self) -> str:
+        return " ".join([*_KERNEL_ARGUMENTS, self.command_line])
+
     def qemu_options(self) -> list[str]:
         return [
             *("-nodefaults", "-no-user-config", "-no-reboot"),
@@ -35,5 +39,4 @@ class Machine:
             *("-cpu", f"{self.cpu},check=off"),
             *("-smp", str(self.cpus)),
             *("-m", str(self.memory_mib)),
-            *("-append", " ".join([*_KERNEL_ARGUMENTS, self.command_line])),
         ]

@@ -14,7 +14,7 @@ from types import FrameType
 
 from ..errors import InputError
 from ..version import __version__
-from . import audit, boot_test, explain, pins, rewrite, terminal, verify
+from . import audit, boot_test, explain, install_hook, pins, rewrite, run_hook, terminal, verify
 from .options import EXIT_STATUS, PROGRAM, Parser
 
 COMMANDS = {
@@ -23,6 +23,8 @@ COMMANDS = {
     "verify": verify,
     "explain": explain,
     "boot-test": boot_test,
+    "install-hook": install_hook,
+    "run-hook": run_hook,
 }
 DEFAULT_COMMAND = "rewrite"
 TRACEBACK_VARIABLE = "BULKHEAD_TRACEBACK"
@@ -77,7 +79,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    commands = "".join(f"  {name:<11}{module.SUMMARY}\n" for name, module in COMMANDS.items())
+    commands = "".join(f"  {name:<14}{module.SUMMARY}\n" for name, module in COMMANDS.items())
     parser = Parser(
         prog=PROGRAM,
         usage=f"{PROGRAM} COMMAND [OPTION...] INPUT\n       {PROGRAM} INPUT [OPTION...]",

@@ -7,9 +7,12 @@ set -e
 /bin/busybox --install -s /bin
 export PATH=/bin
 mkdir -p /dev /proc /sys /tmp /mnt
-mount -t devtmpfs devtmpfs /dev
-mount -t proc proc /proc
-mount -t sysfs sysfs /sys
+# On a root disk, the initramfs before us has mounted these.
+if [ ! -e /proc/self ]; then
+	mount -t devtmpfs devtmpfs /dev
+	mount -t proc proc /proc
+	mount -t sysfs sysfs /sys
+fi
 if [ -d /sys/kernel/tracing ]; then
 	mount -t tracefs tracefs /sys/kernel/tracing
 fi

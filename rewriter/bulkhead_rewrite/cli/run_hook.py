@@ -1,0 +1,39 @@
+"""The `run-hook` command, which the scripts that `install-hook` writes call."""
+
+import argparse
+
+from ..errors import InputError
+from . import options, terminal
+from .install_hook import NEXT_STEP
+from .options import PROGRAM
+
+SUMMARY = "what an installed hook calls"
+
+
+def parser() -> options.Parser:
+    parser = options.Parser(
+        prog=f"{PROGRAM} run-hook",
+        description="Do the work of a hook. Only the scripts that install-hook writes call this.",
+        epilog=options.EXIT_STATUS,
+    )
+    add = parser.add_argument
+    add("tool", metavar="TOOL", choices=NEXT_STEP, help=", ".join(NEXT_STEP))
+    add("words", metavar="ARGUMENT", nargs="+", help="what the tool told the hook")
+    add("--script", metavar="PATH", required=True, help="the calling script")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..hooks import CONFIG
+    from ..hooks import run as hooks
+
+    advice = f"its options are set in /{CONFIG}, and `install-hook {arguments.tool} --remove` "
+    advice += "takes it away"
+    try:
+        hooks.run(arguments.tool, arguments.script, arguments.words, terminal.complain)
+    except hooks.Refused:
+        terminal.complain(f"the {arguments.tool} hook failed; {advice}")
+        return 1
+    except InputError as error:
+        raise InputError(f"the {arguments.tool} hook failed: {error} ({advice})") from None
+    return 0

@@ -1,0 +1,168 @@
+"""The one file that every hook reads. templates/hooks.conf describes it."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .. import cache, patterns, user_text
+from ..errors import InputError
+from ..user_text import Line
+
+VERSION = "1"
+AUTO, NONE = "auto", "none"
+_TRUTH = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Config:
+    path: str
+    sign_key: str | None = None
+    sign_command: str | None = None
+    sign_cert: str | None = None
+    sign_pin_file: str | None = None
+    unsigned: str = "no"
+    releases: tuple[str, ...] = ("*",)
+    profile: tuple[str, ...] = ("default",)
+    gates: bool = True
+    builtin_allow: bool = True
+    jobs: int | None = None
+    kernel: str = AUTO
+    rewrite_image: bool = False
+    cache: str = AUTO
+    cache_size: int = 512  # MiB
+
+    @property
+    def signs(self) -> bool:
+        return self.sign_cert is not None
+
+
+def load(path: str) -> Config:
+    if not os.path.lexists(path):
+        raise InputError("the hooks' settings are missing; run install-hook again", path)
+    with suppress(OSError):  # reading it will say what is wrong
+        if not cache.is_ours_alone(os.stat(path)):
+            raise InputError(
+                "others can write to it, and it chooses what gets signed; "
+                "give it to root and run chmod go-w",
+                path,
+            )
+    return parse(path)
+
+
+def parse(path: str) -> Config:
+    _check_version(path)
+    lines = user_text.settings(path, ["version", *_READERS])
+    del lines["version"]
+    for name, line in lines.items():
+        if not _value(line):
+            raise line.error(f"{name} has no value; give one, or remove the line")
+    _check_signing(lines)
+    values = {name.replace("-", "_"): _READERS[name](line) for name, line in lines.items()}
+    return Config(path, **values)
+
+
+def _check_version(path: str) -> None:
+    """Before anything else, since a later version may have settings that we do not know."""
+    for line in user_text.lines(path):
+        if stated := re.fullmatch(r"""version\s*=\s*["']?(.*?)["']?""", line.text, re.IGNORECASE):
+            if stated[1] != VERSION:
+                raise line.error(f"only version {VERSION} is known; upgrade bulkhead-rewrite")
+            return
+    raise Line(path, 1, "").error(f"no version; start the file with: version = {VERSION}")
+
+
+def _check_signing(lines: dict[str, Line]) -> None:
+    signers = [lines[name] for name in ("sign-key", "sign-command") if name in lines]
+    if len(signers) > 1:
+        raise signers[1].error("sign-key and sign-command exclude each other; remove one")
+    if signers and "sign-cert" not in lines:
+        raise signers[0].error("signing needs the certificate too; set sign-cert")
+    if not signers and "sign-cert" in lines:
+        raise lines["sign-cert"].error("a certificate cannot sign; set sign-key or sign-command")
+    if signers and "unsigned" in lines and _unsigned(lines["unsigned"]) != "no":
+        raise lines["unsigned"].error(f"line {signers[0].number} asks for signing; remove one")
+
+
+def _value(line: Line) -> str:
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", line.text)
+    return quoted[2] if quoted else line.text
+
+
+def _boolean(line: Line) -> bool:
+    return _TRUTH[line.keyword(_value(line), _TRUTH, "answer")]
+
+
+def _unsigned(line: Line) -> str:
+    answer = line.keyword(_value(line), [*_TRUTH, "always"], "answer")
+    return answer if answer == "always" else "yes" if _TRUTH[answer] else "no"
+
+
+def _count(line: Line) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", _value(line)):
+        raise line.error(f"{line.text!r} is not a whole number from 1 up; give only digits")
+    return int(_value(line))
+
+
+def _jobs(line: Line) -> int | None:
+    return None if _value(line).lower() == AUTO else _count(line)
+
+
+def _names(line: Line) -> tuple[str, ...]:
+    names = tuple(word for word in re.split(r"""[\s,"']+""", line.text) if word)
+    if not names or "#" in line.text:
+        raise line.error("give one or more names, and put comments on lines of their own")
+    return names
+
+
+def _profiles(line: Line) -> tuple[str, ...]:
+    names = tuple(name.lower() for name in _names(line))
+    try:
+        patterns.select(names, ())
+    except InputError as error:
+        raise line.error(error.problem) from None
+    return names
+
+
+def _path(line: Line) -> str:
+    # Not quoted back: a PIN may have been put where the name of its file belongs.
+    if not _value(line).startswith("/") or " #" in line.text:
+        raise line.error("give a path that starts with /, and put comments on lines of their own")
+    return _value(line)
+
+
+def _path_or_word(line: Line) -> str:
+    word = _value(line).lower()
+    return word if word in (AUTO, NONE) else _path(line)
+
+
+def _key(line: Line) -> str:
+    if "pin-value=" in line.text.lower():
+        raise line.error("a PIN does not belong in this file; use sign-pin-file")
+    return _value(line) if _value(line).lower().startswith("pkcs11:") else _path(line)
+
+
+def _command(line: Line) -> str:
+    words = line.words()
+    # Quotes around the whole line, as in a shell's settings, are not part of the command.
+    return words[0] if len(words) == 1 and not os.path.exists(words[0]) else line.text
+
+
+_READERS: dict[str, Callable[[Line], Any]] = {
+    "sign-key": _key,
+    "sign-command": _command,
+    "sign-cert": _path,
+    "sign-pin-file": _path,
+    "unsigned": _unsigned,
+    "releases": _names,
+    "profile": _profiles,
+    "gates": _boolean,
+    "builtin-allow": _boolean,
+    "jobs": _jobs,
+    "kernel": _path_or_word,
+    "rewrite-image": _boolean,
+    "cache": _path_or_word,
+    "cache-size": _count,
+}

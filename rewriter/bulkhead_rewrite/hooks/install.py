@@ -1,0 +1,123 @@
+"""Put a tool's hook below a root directory, or take it away."""
+
+import glob
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+
+from .. import outputs
+from ..errors import InputError
+from ..inputs import blaming, is_within
+from . import CONFIG, FILES, config, script_of
+
+NOTICE = "Written by `bulkhead-rewrite install-hook`, which also replaces and removes it."
+
+
+def install(tool: str, root: str, program: str, settings: Mapping[str, str]) -> list[str]:
+    """Write the hook, and a configuration with `settings` if there is none. Returns the paths."""
+    fields = {
+        "NOTICE": NOTICE,
+        "PROGRAM": shlex.quote(program),
+        "SCRIPT": shlex.quote(f"/{script_of(tool)}"),
+    }
+    files = {_own_path(root, place): name for place, name in FILES[tool].items()}
+    if tool == "dkms":
+        _check_no_other_sign_file(root, files)
+    settings_path = _below(root, CONFIG)
+    is_new = not os.path.lexists(settings_path)
+    if not is_new:
+        _check_agrees(config.load(settings_path), settings)
+
+    with outputs.Output() as output:
+        if is_new:
+            mode = 0o600 if "sign-command" in settings else 0o644  # it may hold a password
+            staged = _stage(output, settings_path, _new_config(settings), mode)
+            try:
+                config.parse(staged)
+            except InputError as error:
+                raise InputError(f"in the new settings, {error.problem}", settings_path) from None
+        for path, name in files.items():
+            text = re.sub("@([A-Z]+)@", lambda field: fields[field[1]], _template(name))
+            _stage(output, path, text, 0o755 if name.endswith(".sh") else 0o644)
+        output.commit()
+    return [settings_path, *files] if is_new else list(files)
+
+
+def remove(tool: str, root: str) -> list[str]:
+    """The configuration stays, since other hooks may read it. Returns the paths removed."""
+    paths = [_own_path(root, place) for place in reversed(FILES[tool])]
+    present = [path for path in paths if os.path.lexists(path)]
+    for path in present:
+        with blaming(path, "remove"):
+            os.unlink(path)
+        if os.path.dirname(path).endswith("bulkhead-rewrite"):  # dracut takes it for a module
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(path))
+    return present
+
+
+def _below(root: str, place: str) -> str:
+    if not os.path.isdir(root):
+        raise InputError("no such directory; give --root the top of a system's files", root)
+    path = os.path.join(root, place)
+    if not is_within(path, root):
+        raise InputError(f"a link leads out of {root}; make it a relative link", path)
+    return path
+
+
+def _own_path(root: str, place: str) -> str:
+    path = _below(root, place)
+    with blaming(path):
+        if os.path.lexists(path) and NOTICE.encode() not in Path(path).read_bytes():
+            raise InputError("install-hook did not write this file; move it away", path)
+    return path
+
+
+def _check_agrees(existing: config.Config, settings: Mapping[str, str]) -> None:
+    for name, value in settings.items():
+        if getattr(existing, name.replace("-", "_")) != value:
+            raise InputError(f"it exists and differs from --{name}; edit it instead", existing.path)
+
+
+def _check_no_other_sign_file(root: str, ours: Mapping[str, str]) -> None:
+    """DKMS has one such setting. Ours would override the other, or the other ours, unseen."""
+    framework = os.path.join(root, "etc/dkms/framework.conf")
+    for path in [framework, *glob.glob(f"{glob.escape(framework)}.d/*.conf")]:
+        if path not in ours and os.path.isfile(path):
+            with blaming(path):
+                lines = Path(path).read_bytes().splitlines()
+            for number, line in enumerate(lines, 1):
+                if re.match(rb"\s*(export\s+)?sign_file=", line):
+                    raise InputError(
+                        f"line {number}: the hook needs sign_file for itself; remove the line, "
+                        f"and name that signer as sign-command in /{CONFIG}",
+                        path,
+                    )
+
+
+def _new_config(settings: Mapping[str, str]) -> str:
+    lines = _template("hooks.conf").splitlines()
+    for name, value in settings.items():
+        if not value.isprintable():
+            raise InputError(f"--{name} must be one line of printable text")
+        (index,) = (at for at, line in enumerate(lines) if line.startswith(f"#{name} ="))
+        lines[index] = f"{name} = {value}"
+    return "\n".join(lines) + "\n"
+
+
+def _template(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text()
+
+
+def _stage(output: outputs.Output, path: str, text: str, mode: int) -> str:
+    with blaming(path, "write"):
+        os.makedirs(os.path.dirname(path), 0o755, exist_ok=True)
+        staged = output.staging_name(path)
+        with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(os.fsencode(text))
+        os.chmod(staged, mode)
+    return staged

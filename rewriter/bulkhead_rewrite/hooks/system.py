@@ -1,0 +1,71 @@
+"""What a hook needs to know about the system that it is installed in."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import script_of
+
+MODULE_NAME = re.compile(r".*\.ko(\.(gz|xz|zst|bz2|lz4|lzo))?", re.DOTALL)
+
+# A file, what it holds where unsigned code is refused, and that in words.
+_ENFORCEMENT = (
+    ("boot/config-{}", rb"(?m)^CONFIG_MODULE_SIG_FORCE=y", "CONFIG_MODULE_SIG_FORCE is set"),
+    ("lib/modules/{}/config", rb"(?m)^CONFIG_MODULE_SIG_FORCE=y", "CONFIG_MODULE_SIG_FORCE is set"),
+    ("sys/module/module/parameters/sig_enforce", rb"^Y", "module.sig_enforce is on"),
+    ("sys/kernel/security/lockdown", rb"\[(integrity|confidentiality)\]", "lockdown is on"),
+    (
+        "sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c",
+        rb"(?s)^.{4}\x01",  # after the variable's attributes
+        "Secure Boot is on",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class System:
+    root: str
+
+    @staticmethod
+    def around(script: str, tool: str) -> "System":
+        """The root that `script` was installed below, whether or not we run chrooted there."""
+        root, found, rest = os.path.abspath(script).rpartition(f"/{script_of(tool)}")
+        return System(root if root and found and not rest else "/")
+
+    def path(self, place: str) -> str:
+        return os.path.join(self.root, place)
+
+    def modules(self, release: str) -> str:
+        return self._first(f"lib/modules/{release}") or self.path(f"usr/lib/modules/{release}")
+
+    def image(self, release: str) -> str | None:
+        return self._first(f"boot/vmlinuz-{release}", f"usr/lib/modules/{release}/vmlinuz")
+
+    def why_signatures_matter(self, release: str) -> str | None:
+        for place, pattern, reason in _ENFORCEMENT:
+            try:
+                if re.search(pattern, Path(self.path(place.format(release))).read_bytes()):
+                    return reason
+            except OSError:
+                continue
+        return None
+
+    def _first(self, *places: str) -> str | None:
+        return next(filter(os.path.exists, map(self.path, places)), None)
+
+
+def modules_in(tree: str) -> Iterator[str]:
+    """The files of `tree` that are named as modules, or that a link with such a name leads to.
+
+    Names decide here, unlike elsewhere: firmware is often ELF too, and depmod goes by name.
+    """
+    for directory, _, names in os.walk(tree):
+        for name in filter(MODULE_NAME.fullmatch, names):
+            path = os.path.join(directory, name)
+            if os.path.islink(path):
+                target = os.readlink(path)
+                start = tree if os.path.isabs(target) else directory
+                path = os.path.realpath(os.path.join(start, target.lstrip("/")))
+            yield path
