@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 from . import baselines, ledger, stable_names
@@ -16,27 +16,26 @@ StrPath = str | os.PathLike[str]
 _PLACES_NAMED = 8
 
 
-@dataclass(frozen=True)
-class Acceptance:
-    """Both files, read before the audit starts so that a slip in one costs no waiting."""
+def prepare(
+    allow: StrPath | None, baseline: StrPath | None
+) -> Callable[[AuditResult], AuditResult]:
+    """Read both files before the audit starts, so that a slip in one costs no waiting."""
+    allowed = [] if allow is None else ledger.read(allow, ledger.ALLOW_LIST)
+    known = [] if baseline is None else baselines.read(baseline)
 
-    allow: "_Ledger | None"
-    baseline: "_Ledger | None"
+    def apply(result: AuditResult) -> AuditResult:
+        if allow is not None:
+            result = _Ledger(allow, allowed).apply(result, _allowed)
+            result = replace(result, allow=os.fspath(allow))
+        return result if baseline is None else against_baseline(result, baseline, known)
 
-    @classmethod
-    def read(cls, allow: StrPath | None, baseline: StrPath | None) -> "Acceptance":
-        return cls(
-            None if allow is None else _Ledger(allow, ledger.read(allow, ledger.ALLOW_LIST)),
-            None if baseline is None else _Ledger(baseline, baselines.read(baseline)),
-        )
+    return apply
 
-    def apply(self, result: AuditResult) -> AuditResult:
-        if self.allow:
-            result = replace(self.allow.apply(result, _allowed), allow=self.allow.path)
-        if self.baseline:
-            result = replace(self.baseline.apply(result, _baselined), baseline=self.baseline.path)
-            result = replace(result, files=tuple(map(_without_boot_patched, result.files)))
-        return result
+
+def against_baseline(result: AuditResult, path: StrPath, entries: Iterable[Entry]) -> AuditResult:
+    result = _Ledger(path, entries).apply(result, _baselined)
+    files = tuple(map(_without_boot_patched, result.files))
+    return replace(result, files=files, baseline=os.fspath(path))
 
 
 class _Ledger:

@@ -32,16 +32,23 @@ class _File:
         return Counter(
             (ledger.symbol_of(finding), finding.pattern, ledger.kind_of(finding))
             for finding in self.findings
-            if not finding.positional and finding.lifetime != "boot-patched"
+            if ledger.kind_of(finding) != POSITIONAL and finding.lifetime != "boot-patched"
         )
 
 
-def render(result: AuditResult) -> str:
+def of_audit(result: AuditResult) -> list[Entry]:
     """The baseline against which the audited files have nothing new."""
-    if result.incomplete:
-        raise InputError("no baseline was written, since the audit is incomplete; mend that first")
-    files = [_File(file.path, file.scan.is_image, file.scan.findings) for file in result.files]
-    return "".join(f"{line}\n" for line in ledger.baseline_lines(_entries(files)))
+    return _entries([_File(f.path, f.scan.is_image, f.scan.findings) for f in result.files])
+
+
+def render(entries: Iterable[Entry]) -> str:
+    lines = [f"{ledger.BASELINE} {ledger.VERSION}", f"# {ledger.COLUMNS}"]
+    for entry in entries:
+        if entry == _ANY_POSITIONAL:
+            lines.append("# Sequences in addresses and displacements come and go with each build.")
+            lines.append("# Remove the next line to fail on them.")
+        lines.append(f"{entry.key} {entry.count or ledger.UNLIMITED}")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def read(path: str | os.PathLike[str]) -> list[Entry]:
@@ -54,7 +61,7 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
     except json.JSONDecodeError as error:
         problem = f"line {error.lineno}: the JSON is damaged ({error.msg}); {_WRITE_ONE}"
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
-        problem = f"this is not what `audit --format json` prints; {_WRITE_ONE}"
+        problem = f"this JSON is not the report of an audit; {_WRITE_ONE}"
     except InputError as error:
         problem = error.problem
     raise InputError(problem, os.fspath(path))

@@ -4,7 +4,6 @@ An entry counts findings by module, symbol, pattern and kind. It never names an 
 """
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -25,7 +24,7 @@ OPEN_KINDS = ("intended", "unintended", POSITIONAL)
 KINDS = (*OPEN_KINDS, "gate", "allowed")
 
 _OPTIONS = {BASELINE: "--baseline", ALLOW_LIST: "--allow"}
-_COLUMNS = "MODULE SYMBOL PATTERN KIND COUNT"
+COLUMNS = "MODULE SYMBOL PATTERN KIND COUNT"
 
 
 class Key(NamedTuple):
@@ -50,7 +49,7 @@ class Entry:
 
 def spelled(name: str) -> str:
     """A name as one word of ASCII, whatever it holds."""
-    return quote(name, safe="/+$@:", errors="surrogateescape")
+    return quote(name, safe="/$@:", errors="surrogateescape")
 
 
 def symbol_of(finding: Finding) -> str:
@@ -77,16 +76,6 @@ def read(path: str | os.PathLike[str], format: str, text: str | None = None) -> 
     return list(entries.values())
 
 
-def baseline_lines(entries: list[Entry]) -> Iterator[str]:
-    yield f"{BASELINE} {VERSION}"
-    yield f"# {_COLUMNS}"
-    for entry in entries:
-        if entry.key.module == EVERY:
-            yield "# Sequences in addresses and displacements come and go with every rebuild."
-            yield "# Remove the next line to fail on them."
-        yield f"{entry.key} {entry.count or UNLIMITED}"
-
-
 def _check_header(line: Line, format: str) -> None:
     name, *version = line.text.lower().split()
     if name not in _OPTIONS:
@@ -101,11 +90,13 @@ def _entry(line: Line, format: str) -> Entry:
     is_allow_list = format == ALLOW_LIST
     words = line.text.split(maxsplit=5)
     if len(words) < 5 or (len(words) > 5 and not is_allow_list):
-        raise line.error(f"this is no entry; write {_COLUMNS}{' REASON' * is_allow_list}")
+        raise line.error(f"this is no entry; write {COLUMNS}{' REASON' * is_allow_list}")
     module, symbol, pattern, kind, count, reason = (*words, "")[:6]
     for name in (module, symbol):
         if EVERY in name and name != EVERY:
             raise line.error(f"* cannot stand for a part of {name!r}; give the name, or * alone")
+    if "+0x" in symbol:
+        raise line.error("an offset would not survive a rebuild; give the function alone")
     key = Key(
         module if module == EVERY else spelled(stable_names.typed_module(_unspelled(module))),
         symbol if symbol == EVERY else spelled(stable_names.function(_unspelled(symbol))),

@@ -1,20 +1,29 @@
 """The `audit` command."""
 
+from __future__ import annotations
+
 import argparse
+import os
+from typing import TYPE_CHECKING
 
 from .. import reports
 from ..errors import InputError
 from . import options, terminal
 from .options import PROGRAM
 
+if TYPE_CHECKING:
+    from ..results import AuditResult
+
 SUMMARY = "list the privileged sequences, intended or hidden"
-OPTIONAL_FAILURES = ("gate", "allowed")
+OPTIONAL_FAILURES = ("gate", "allowed", "stale")
 
 EXAMPLES = f"""\
 examples:
   {PROGRAM} audit /boot/vmlinuz-$(uname -r)
   {PROGRAM} audit vmlinux --only wrmsr
   {PROGRAM} audit /lib/modules/$(uname -r) --format json -o audit.json
+  {PROGRAM} audit vmlinux modules --write-baseline kernel.baseline
+  {PROGRAM} audit vmlinux modules --baseline kernel.baseline --format sarif -o audit.sarif
 """
 
 
@@ -27,9 +36,19 @@ def parser() -> options.Parser:
     add = parser.add_argument
     add("inputs", metavar="INPUT", nargs="+", help=options.INPUT_HELP)
     parser.add_list("--only", "PATTERN", "look for these patterns alone, such as wrmsr,mov-cr")
-    add("--format", choices=reports.AUDIT_FORMATS, default="text", help="(default: text)")
+    add(
+        "--format",
+        choices=reports.AUDIT_FORMATS,
+        default="text",
+        help="of the report (default: text)",
+    )
     add("-o", "--output", metavar="FILE", type=options.path, help="write the report here")
-    parser.add_list("--fail-on", "STATUS", "also fail on findings that are: gate, allowed")
+    parser.add_list("--fail-on", "STATUS", "also fail on: gate, allowed, stale (entries)")
+    add("--allow", metavar="FILE", type=options.path, help="accept what this allow-list names")
+    add("--baseline", metavar="FILE", type=options.path, help="fail only on what it lacks")
+    add(
+        "--write-baseline", metavar="FILE", type=options.path, help="record what is found, and pass"
+    )
     parser.add_shared_options()
     return parser
 
@@ -37,9 +56,10 @@ def parser() -> options.Parser:
 def run(arguments: argparse.Namespace) -> int:
     for status in arguments.fail_on:
         if status not in ("open", *OPTIONAL_FAILURES):
-            raise InputError(f"--fail-on takes {' and '.join(OPTIONAL_FAILURES)}, not {status!r}")
-    if arguments.output is not None:
-        options.check_report_path(arguments.output, arguments.inputs)
+            raise InputError(f"--fail-on takes {', '.join(OPTIONAL_FAILURES)}, not {status!r}")
+    if arguments.baseline and arguments.write_baseline:
+        raise InputError("--write-baseline accepts everything, so it excludes --baseline; give one")
+    _check_destinations(arguments)
 
     from .. import auditing, outputs
 
@@ -50,9 +70,14 @@ def run(arguments: argparse.Namespace) -> int:
             only=arguments.only,
             kernel=arguments.kernel,
             builtin_allow=not arguments.no_builtin_allow,
+            allow=arguments.allow,
+            baseline=arguments.baseline,
+            excerpts=arguments.format == "html",
             jobs=arguments.jobs,
             progress=progress,
         )
+    if arguments.write_baseline and not result.incomplete:
+        result = _write_baseline(result, arguments.write_baseline)
     report = reports.render_audit(arguments.format, result, arguments.fail_on)
     if arguments.output is None:
         terminal.show(report)
@@ -64,4 +89,29 @@ def run(arguments: argparse.Namespace) -> int:
     for file in result.files:
         if file.scan.incomplete:
             terminal.complain(f"{file.path}: the audit is incomplete: {'; '.join(file.scan.gaps)}")
+    if arguments.write_baseline and result.incomplete:
+        raise InputError("not written, since the audit is incomplete", arguments.write_baseline)
     return result.exit_status(arguments.fail_on)
+
+
+def _check_destinations(arguments: argparse.Namespace) -> None:
+    """Neither output may replace the other, or a file that a person has written."""
+    report, new_baseline = arguments.output, arguments.write_baseline
+    for path, others in (
+        (report, (arguments.allow, arguments.baseline, new_baseline)),
+        (new_baseline, (arguments.allow,)),
+    ):
+        if path is None:
+            continue
+        options.check_report_path(path, arguments.inputs)
+        if os.path.realpath(path) in (os.path.realpath(other) for other in others if other):
+            raise InputError("another option names this file too; choose another name", path)
+
+
+def _write_baseline(result: AuditResult, path: str) -> AuditResult:
+    """Returns the audit as it stands against the new baseline."""
+    from .. import acceptance, baselines, outputs
+
+    entries = baselines.of_audit(result)
+    outputs.write_document(path, baselines.render(entries))
+    return acceptance.against_baseline(result, path, entries)

@@ -32,7 +32,12 @@ def parser() -> options.Parser:
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
     add_signing_options(parser)
     add("--cache", metavar="DIR", type=options.path, help="keep results there, and use them again")
-    add("--report", metavar="FILE", type=options.path, help="record every edit as JSON")
+    add(
+        "--report",
+        metavar="FILE",
+        type=options.path,
+        help="record every edit: JSON, or a .html page",
+    )
     parser.add_shared_options()
     return parser
 
@@ -47,8 +52,9 @@ def add_signing_options(parser: options.Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from .. import outputs, rewriting
-    from ..reports import rewrite_json, rewrite_text
+    from ..reports import render_rewrite, rewrite_text
 
+    is_html = (arguments.report or "").lower().endswith((".html", ".htm"))
     if arguments.report is not None:
         output = arguments.output or outputs.default_destination(arguments.input)
         options.check_report_path(arguments.report, [arguments.input, output])
@@ -68,11 +74,14 @@ def run(arguments: argparse.Namespace) -> int:
             kernel=arguments.kernel,
             builtin_allow=not arguments.no_builtin_allow,
             cache=arguments.cache,
+            excerpts=is_html,
             jobs=arguments.jobs,
             progress=progress,
         )
     if arguments.report is not None:
-        outputs.write_document(arguments.report, rewrite_json.render(result))
+        outputs.write_document(
+            arguments.report, render_rewrite("html" if is_html else "json", result)
+        )
     for line in rewrite_text.refusals(result):
         terminal.complain(line)
     terminal.show(rewrite_text.render(result))

@@ -1,6 +1,7 @@
-"""Results as text for people and as JSON for programs.
+"""Results as text and HTML for people, and as JSON, SARIF and JUnit for programs.
 
 An audit format NAME is the module `audit_NAME`, with `render(result, fail_on) -> str`.
+A rewrite's is `rewrite_NAME`. Each is imported only when it is asked for.
 """
 
 from __future__ import annotations
@@ -10,10 +11,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..results import AuditResult
+    from ..results import AuditResult, RewriteResult
 
-AUDIT_FORMATS = ("text", "json")
+AUDIT_FORMATS = ("text", "json", "sarif", "junit", "html")
 
 
 def render_audit(format: str, result: AuditResult, fail_on: Collection[str]) -> str:
     return str(import_module(f"{__name__}.audit_{format}").render(result, fail_on))
+
+
+def render_rewrite(format: str, result: RewriteResult) -> str:
+    return str(import_module(f"{__name__}.rewrite_{format}").render(result))

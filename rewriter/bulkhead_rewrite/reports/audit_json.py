@@ -16,6 +16,9 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
         "builtin_allow": result.builtin_allow,
         "kernel": result.kernel,
         "patterns": result.patterns,
+        "allow": result.allow,
+        "baseline": result.baseline,
+        "stale": [asdict(entry) for entry in result.stale],
         "complete": not result.incomplete,
         "skipped": [asdict(entry) for entry in sorted(result.skipped + result.errors)],
         "files": [

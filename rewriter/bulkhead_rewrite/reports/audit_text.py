@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ..findings import Finding
 from ..results import AuditResult, FileAudit
-from . import phrases
+from . import phrases, verdict
 from .layout import Cell, counted, paragraphs, shell_word, table
 
 # Beyond this many findings in several files, the worst files say more than a list would.
 LONGEST_LIST = 1000
 WORST_FILES = 20
+STALE_ENTRIES = 20
 
 ORIGINS = {
     "file": "in the stored bytes",
@@ -21,31 +23,33 @@ ORIGINS = {
 
 
 def render(result: AuditResult, fail_on: Collection[str]) -> str:
+    word, sentence = verdict.verdict(result, fail_on)
+    is_both = word == "INCOMPLETE" and result.failing(fail_on)
+    new = _without_baselined(result)
     return paragraphs(
         [
-            _verdict(result, fail_on),
-            _counts(result.findings),
-            _next_step(result),
+            [
+                f"{word}, with {sentence}" if is_both else f"{word}: {sentence}",
+                f"Profile {', '.join(result.profiles)}: {', '.join(result.patterns)}",
+            ],
+            _counts(new.findings),
+            _next_step(new),
+            verdict.accepted(result),
             phrases.what_stays(result.findings, result.builtin_allow),
-            *_listing(result),
+            *_listing(new),
+            _stale(result),
             phrases.not_scanned(result.errors + result.skipped),
-            _blind_spots(result.files, result.kernel),
+            _blind_spots(result),
         ]
     )
 
 
-def _verdict(result: AuditResult, fail_on: Collection[str]) -> list[str]:
-    files = result.files
-    subject = files[0].path if len(files) == 1 else counted(len(files), "file")
-    if failing := result.failing(fail_on):
-        statuses = " or ".join(sorted({finding.status for finding in failing}))
-        verdict = f"{counted(len(failing), f'{statuses} finding')} in {subject}"
-        verdict = f"INCOMPLETE, with {verdict}" if result.incomplete else f"FAILED: {verdict}"
-    elif result.incomplete:
-        verdict = f"INCOMPLETE: no open finding in {subject}, but not everything was scanned"
-    else:
-        verdict = f"CLEAN: no open finding in {subject}"
-    return [verdict, f"Profile {', '.join(result.profiles)}: {', '.join(result.patterns)}"]
+def _without_baselined(result: AuditResult) -> AuditResult:
+    def new(file: FileAudit) -> FileAudit:
+        findings = tuple(finding for finding in file.scan.findings if not finding.baselined)
+        return replace(file, scan=replace(file.scan, findings=findings))
+
+    return replace(result, files=tuple(map(new, result.files))) if result.baseline else result
 
 
 def _counts(findings: Sequence[Finding]) -> list[str]:
@@ -82,6 +86,8 @@ def _next_step(result: AuditResult) -> list[str]:
         lines.append(command)
     if signed:
         lines.append("To sign the result, give --sign-key KEY --sign-cert CERT for --unsigned.")
+    if result.baseline:
+        lines.append("To accept them instead, add --write-baseline FILE to this audit.")
     if not result.builtin_allow:
         lines.append("It keeps what the built-in allow-list names.")
     return (
@@ -92,7 +98,7 @@ def _next_step(result: AuditResult) -> list[str]:
 
 
 def _belongs(path: str, root: str) -> bool:
-    return path == root or path.startswith(root.rstrip("/") + "/")
+    return path == root or path.startswith((root.rstrip("/") + "/", root + "!/"))
 
 
 def _open(file: FileAudit) -> Counter[str]:
@@ -119,13 +125,7 @@ def _listing(result: AuditResult) -> list[list[str]]:
 
 
 def _row(finding: Finding) -> list[Cell]:
-    notes = []
-    if finding.origin != "file":
-        notes.append(f"{finding.origin}: {finding.cause}" if finding.cause else finding.origin)
-    if finding.lifetime != "resident":
-        notes.append(finding.lifetime)
-    if finding.status != "open":
-        notes.append(f"{finding.status}: {finding.reason or finding.gate}")
+    notes = phrases.remarks(finding)
     # Symbols vary too much in length for a column of their own.
     what = f"{finding.symbol}: {finding.instruction}" if finding.symbol else finding.instruction
     return [
@@ -137,20 +137,17 @@ def _row(finding: Finding) -> list[Cell]:
     ]
 
 
-def _blind_spots(files: Sequence[FileAudit], kernel: str | None) -> list[str]:
-    spots = [
-        "later targets of static calls, and paravirt functions that a hypervisor installs",
-        "code that ftrace, kprobes, livepatch and BPF generate",
-        "branches to ITS thunks, which are allocated at run time",
+def _stale(result: AuditResult) -> list[str]:
+    lines = [f"  {verdict.stale(entry)}" for entry in result.stale[:STALE_ENTRIES]]
+    if rest := result.stale[STALE_ENTRIES:]:
+        lines.append(f"  and {len(rest):,} more, which --format json lists")
+    return ["Stale entries:", *lines] if lines else []
+
+
+def _blind_spots(result: AuditResult) -> list[str]:
+    spots = verdict.blind_spots([file.scan for file in result.files], result.kernel)
+    return [
+        "No static audit can see:",
+        *(f"  - {spot}" for spot in spots),
+        *phrases.boot_code(file.format for file in result.files),
     ]
-    if any(file.scan.is_image for file in files):
-        spots.append("runtime constants, which are patched into the code at boot")
-    if unresolved := sum(file.scan.unresolved_fields for file in files):
-        hint = "" if kernel else " (--kernel IMAGE checks the part that can be foreseen)"
-        spots.append(
-            f"{counted(unresolved, 'field')} whose value depends on the load address{hint}"
-        )
-    lines = ["No static audit can see:", *(f"  - {spot}" for spot in spots)]
-    if any(file.format.startswith("bzImage") for file in files):
-        lines.append("A bzImage's setup code and decompressor run before the kernel; not scanned.")
-    return lines

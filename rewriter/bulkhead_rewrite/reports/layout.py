@@ -1,5 +1,6 @@
 """Small pieces of plain-text layout."""
 
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 
@@ -40,4 +41,11 @@ def table(rows: Sequence[Sequence[Cell]]) -> list[str]:
 
 def shell_word(path: str) -> str:
     """`path` as it must be typed to reach a command as a file."""
-    return shlex.quote(f"./{path}" if path.startswith("-") else path)
+    path = f"./{path}" if path.startswith("-") else path
+    if path.isprintable():
+        return shlex.quote(path)
+    # Escapes mean nothing between plain quotes.
+    escaped = (
+        chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(path)
+    )
+    return f"$'{''.join(escaped)}'"

@@ -1,7 +1,7 @@
-"""Wording that the text reports share."""
+"""Wording that the reports share."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..findings import Finding
 from ..results import Skipped
@@ -19,6 +19,29 @@ def site(finding: Finding) -> str:
     return f"{finding.symbol} ({where})" if finding.symbol not in ("", where) else where
 
 
+def remarks(finding: Finding) -> list[str]:
+    """What sets a finding apart from an open one in the stored bytes of resident code."""
+    found = []
+    if finding.origin != "file":
+        found.append(f"{finding.origin}: {finding.cause}" if finding.cause else finding.origin)
+    if finding.lifetime != "resident":
+        found.append(finding.lifetime)
+    if finding.status != "open":
+        found.append(f"{finding.status}: {finding.reason or finding.gate}")
+    return [*found, finding.note] if finding.note else found
+
+
+def sentence(finding: Finding) -> str:
+    what = f"{finding.kind} {finding.pattern} ({finding.bytes}) at {site(finding)}"
+    return "; ".join([f"{what}, in `{finding.instruction}`", *remarks(finding)])
+
+
+def boot_code(formats: Iterable[str]) -> list[str]:
+    if not any(format.startswith("bzImage") for format in formats):
+        return []
+    return ["A bzImage's setup code and decompressor run before the kernel; not scanned."]
+
+
 def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
     """What remains usable by an attacker although it does not fail an audit."""
     lines = []
@@ -27,7 +50,7 @@ def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
             f"{counted(gates, 'standalone gate')}: PKRS, and CR0 without WP, cannot be written.",
             "Any other MSR, CR2, CR3, CR4 and the descriptor tables stay usable through a gate.",
         ]
-    allowed = [finding for finding in findings if finding.status == "allowed"]
+    allowed = [f for f in findings if f.status == "allowed" and not f.allowed_by]
     reasons = Counter(finding.reason for finding in allowed if finding.kind == "intended")
     if not builtin_allow:
         return [*lines, "Built-in allow-list: off."]
@@ -36,12 +59,17 @@ def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
 
 
 def not_scanned(skipped: Sequence[Skipped]) -> list[str]:
+    lines = [f"  {line}" for line in reasons_not_scanned(skipped)]
+    return ["Not scanned:", *lines] if lines else []
+
+
+def reasons_not_scanned(skipped: Sequence[Skipped]) -> list[str]:
     paths_by_reason: dict[str, list[str]] = {}
     for entry in skipped:
         paths_by_reason.setdefault(entry.reason, []).append(entry.path)
     lines = []
     for reason, paths in paths_by_reason.items():
-        lines += [f"  {path}: {reason}" for path in paths[:PATHS_PER_REASON]]
+        lines += [f"{path}: {reason}" for path in paths[:PATHS_PER_REASON]]
         if rest := paths[PATHS_PER_REASON:]:
-            lines.append(f"  and {counted(len(rest), 'more file')} for the same reason")
-    return ["Not scanned:", *lines] if lines else []
+            lines.append(f"and {counted(len(rest), 'more file')} for the same reason")
+    return lines

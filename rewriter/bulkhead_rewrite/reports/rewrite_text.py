@@ -25,7 +25,7 @@ def render(result: RewriteResult) -> str:
             _strategies(result),
             _plan(result),
             phrases.what_stays(_remaining(result), result.builtin_allow),
-            _notes(result),
+            notes(result),
             phrases.not_scanned(result.skipped),
         ]
     )
@@ -107,13 +107,13 @@ def _plan(result: RewriteResult) -> list[str]:
     )
 
 
-def _notes(result: RewriteResult) -> list[str]:
+def notes(result: RewriteResult) -> list[str]:
     fates = Counter(file.signature for file in result.files)
-    notes = [
+    lines = [
         note.format(counted(fates[fate], "file"))
         for fate, note in SIGNATURE_NOTES.items()
         if fates[fate]
     ]
     if not result.gates and _tally(file.after for file in result.files)["intended"]:
-        notes.append("Intended instructions were left as they are (--no-gates).")
-    return notes
+        lines.append("Intended instructions were left as they are (--no-gates).")
+    return lines

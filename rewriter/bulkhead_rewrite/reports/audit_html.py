@@ -1,0 +1,71 @@
+"""The audit as a page. Against a baseline, it sets what was there beside what is there now."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from ..findings import Finding
+from ..results import AuditResult, ExitStatus, FileAudit
+from . import phrases, verdict
+from .html import page
+from .html.model import File, Item, Lane, Page, Tally, tally
+
+
+def render(result: AuditResult, fail_on: Collection[str]) -> str:
+    word, sentence = verdict.verdict(result, fail_on)
+    gone = _gone(result)
+    return page.render(
+        Page(
+            verdict=word,
+            is_good=result.exit_status(fail_on) == ExitStatus.CLEAN,
+            sentence=sentence,
+            facts={
+                "Profile": ", ".join(result.profiles),
+                "Patterns": ", ".join(result.patterns),
+                "Kernel": result.kernel or "",
+                "Baseline": result.baseline or "",
+                "Allow-list": result.allow or "",
+            },
+            stages=("Baseline", "Now") if result.baseline else ("Findings",),
+            files=[_file(file, result, gone[file.path]) for file in result.files],
+            notes={
+                "Stale entries": [verdict.stale(entry) for entry in result.stale],
+                "Not scanned": phrases.reasons_not_scanned(result.errors + result.skipped),
+                "What stays": [
+                    *verdict.accepted(result),
+                    *phrases.what_stays(result.findings, result.builtin_allow),
+                ],
+                "What no static audit can see": [
+                    *verdict.blind_spots([file.scan for file in result.files], result.kernel),
+                    *phrases.boot_code(file.format for file in result.files),
+                ],
+            },
+            vanished=gone[None],
+        )
+    )
+
+
+def _gone(result: AuditResult) -> dict[str | None, Tally]:
+    """By path, what the baseline counts but the audit no longer finds."""
+    gone: dict[str | None, Tally] = defaultdict(Counter)
+    for entry in result.stale:
+        if entry.source == result.baseline and entry.count:
+            gone[entry.path][entry.pattern, "baselined"] += entry.count - entry.found
+    return gone
+
+
+def _file(file: FileAudit, result: AuditResult, gone: Tally) -> File:
+    findings = file.scan.findings
+    earlier = [tally(f for f in findings if f.baselined) + gone] if result.baseline else []
+    return File(
+        file.path,
+        file.format,
+        file.sha256,
+        tallies=[*earlier, tally(findings)],
+        lanes=[Lane("", findings, dict(file.scan.section_sizes))],
+        items=[Item(f, _outcome(f, result)) for f in findings if not f.baselined],
+    )
+
+
+def _outcome(finding: Finding, result: AuditResult) -> str:
+    status = finding.kind if finding.status == "open" else finding.status
+    return f"new, {status}" if result.baseline else status

@@ -1,0 +1,61 @@
+"""The audit as JUnit XML: a test case for each file, which fails with the findings that do."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from xml.etree.ElementTree import Element, indent, tostring
+
+from ..results import AuditResult, FileAudit
+from . import phrases, verdict
+from .layout import counted
+from .markup import element, of_lines
+
+SUITE = "bulkhead-rewrite"
+
+
+def render(result: AuditResult, fail_on: Collection[str]) -> str:
+    cases = [
+        element("testcase", *children, classname=SUITE, name=path, file=path)
+        for path, children in sorted(_outcomes(result, fail_on).items())
+    ]
+    cases += _stale_cases(result, "failure" if "stale" in fail_on else "skipped")
+    counts = {
+        "tests": len(cases),
+        "failures": sum(case.find("failure") is not None for case in cases),
+        "errors": sum(case.find("error") is not None for case in cases),
+    }
+    skipped = sum(case.find("skipped") is not None for case in cases)
+    suite = element("testsuite", *cases, name=SUITE, **counts, skipped=skipped)
+    root = element("testsuites", suite, name=SUITE, **counts)
+    indent(root)
+    # In ASCII, so that it is the same document whatever standard output is encoded in.
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, "us-ascii").decode()}\n'
+
+
+def _outcomes(result: AuditResult, fail_on: Collection[str]) -> dict[str, list[Element]]:
+    outcomes: dict[str, list[Element]] = defaultdict(list)
+    for file in result.files:
+        outcomes[file.path] += _of_file(file, fail_on)
+    for error in result.errors:
+        outcomes[error.path].append(element("error", message=error.reason, type="not scanned"))
+    for entry in result.skipped:
+        if entry.path not in outcomes:
+            outcomes[entry.path].append(element("skipped", message=entry.reason))
+    return outcomes
+
+
+def _of_file(file: FileAudit, fail_on: Collection[str]) -> Iterator[Element]:
+    if failing := [finding for finding in file.scan.findings if finding.fails(fail_on)]:
+        lines = [phrases.sentence(finding) for finding in failing]
+        message = lines[0] if len(lines) == 1 else counted(len(lines), "finding")
+        yield of_lines("failure", lines, message=message, type="privileged sequence")
+    if file.scan.incomplete:
+        yield element("error", message="; ".join(file.scan.gaps), type="incomplete")
+    elif file.scan.gaps:
+        yield of_lines("system-out", file.scan.gaps)
+
+
+def _stale_cases(result: AuditResult, outcome: str) -> Iterator[Element]:
+    for source in dict.fromkeys(entry.source for entry in result.stale):
+        lines = [verdict.stale(entry) for entry in result.stale if entry.source == source]
+        stale = of_lines(outcome, lines, message=f"stale entries: {len(lines):,}")
+        yield element("testcase", stale, classname=f"{SUITE}.stale", name=source, file=source)

@@ -1,0 +1,128 @@
+"""The audit as SARIF 2.1.0.
+
+Only the findings that fail are results: viewers raise an alert even for a suppressed one.
+"""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from .. import ledger, stable_names
+from ..findings import Finding
+from ..patterns import load_data
+from ..results import AuditResult, FileAudit
+from ..version import __version__
+from . import phrases, verdict
+from .layout import printable
+
+SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
+REMEDY = "Run `bulkhead-rewrite rewrite` on the file, or accept it with --allow or --baseline."
+
+Json = dict[str, Any]
+
+
+def render(result: AuditResult, fail_on: Collection[str]) -> str:
+    rules = [_rule(name) for name in result.patterns]
+    run = {
+        "tool": {"driver": {"name": "bulkhead-rewrite", "version": __version__, "rules": rules}},
+        "invocations": [_invocation(result, fail_on)],
+        "artifacts": [
+            {"location": {"uri": uri}, "hashes": {"sha-256": sha256}}
+            for uri, sha256 in {_uri(file.path): file.sha256 for file in result.files}.items()
+        ],
+        "results": [each for file in result.files for each in _results(file, result, fail_on)],
+        "properties": {
+            "profiles": result.profiles,
+            "builtinAllow": result.builtin_allow,
+            "kernel": result.kernel,
+            "notFailing": len(result.findings) - len(result.failing(fail_on)),
+        },
+    }
+    return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
+
+
+def _rule(pattern: str) -> Json:
+    return {
+        "id": pattern,
+        "shortDescription": {"text": f"Privileged byte sequence: {pattern}"},
+        "fullDescription": {"text": load_data("sequences.toml")[pattern]["reason"]},
+        "help": {"text": REMEDY},
+        "defaultConfiguration": {"level": "error"},
+        "properties": {"tags": ["security"]},
+    }
+
+
+def _invocation(result: AuditResult, fail_on: Collection[str]) -> Json:
+    incomplete = {file.path for file in result.files if file.scan.incomplete}
+    stale_level = "error" if "stale" in fail_on else "warning"
+    return {
+        "executionSuccessful": not result.incomplete,
+        "exitCode": int(result.exit_status(fail_on)),
+        "toolExecutionNotifications": [
+            *(_notification("error", each.reason, each.path) for each in result.errors),
+            *(
+                _notification("error" if gap.path in incomplete else "note", gap.reason, gap.path)
+                for gap in result.skipped
+            ),
+        ],
+        "toolConfigurationNotifications": [
+            _notification(stale_level, verdict.stale(entry), entry.source) for entry in result.stale
+        ],
+    }
+
+
+def _notification(level: str, text: str, path: str) -> Json:
+    location = {"physicalLocation": {"artifactLocation": {"uri": _uri(path)}}}
+    return {"level": level, "message": _message(text), "locations": [location]}
+
+
+def _results(file: FileAudit, audit: AuditResult, fail_on: Collection[str]) -> Iterator[Json]:
+    module = ledger.spelled(stable_names.module(file.path, file.scan.is_image))
+    seen: Counter[str] = Counter()
+    for finding in file.scan.findings:
+        identity = f"{module} {ledger.symbol_of(finding)} {finding.pattern} {finding.kind}"
+        seen[identity] += 1
+        if not finding.fails(fail_on):
+            continue
+        fingerprint = hashlib.sha256(f"{identity} {seen[identity]}".encode()).hexdigest()
+        yield {
+            "ruleId": finding.pattern,
+            "ruleIndex": audit.patterns.index(finding.pattern),
+            "level": "error",
+            "message": _message(phrases.sentence(finding)),
+            "locations": [_location(file.path, finding)],
+            "partialFingerprints": {"symbolAndOrdinal/v1": fingerprint},
+            **({"baselineState": "new"} if audit.baseline else {}),
+            "properties": finding.as_json(),
+        }
+
+
+def _location(path: str, finding: Finding) -> Json:
+    # Not a byte offset in the file, which is often compressed.
+    address = {"name": printable(finding.section), "offsetFromParent": finding.offset}
+    function = printable(finding.symbol.rpartition("+")[0])
+    return {
+        "physicalLocation": {"artifactLocation": {"uri": _uri(path)}, "address": address},
+        "logicalLocations": [{"name": function, "kind": "function"}],
+    }
+
+
+def _message(text: str) -> Json:
+    """In a message, brackets would make a link and braces a placeholder."""
+    escapes = {"\\": "\\\\", "[": "\\[", "]": "\\]", "{": "{{", "}": "}}"}
+    return {"text": printable(text).translate(str.maketrans(escapes))}
+
+
+def _uri(path: str) -> str:
+    """Relative to the working directory where it can be, as code-scanning services expect."""
+    file = Path(path)
+    if file.is_absolute() and file.is_relative_to(Path.cwd()):
+        file = file.relative_to(Path.cwd())
+    return "file://" * file.is_absolute() + quote(os.fsencode(file), safe="/!+")

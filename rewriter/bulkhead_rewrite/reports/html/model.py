@@ -1,0 +1,74 @@
+"""What the page shows, whichever command made it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...findings import Finding
+
+# Each is also a colour in the style sheet.
+TONES = {
+    "unintended": "Hidden",
+    "intended": "Intended",
+    "gate": "In a gate",
+    "allowed": "Allowed",
+    "baselined": "In the baseline",
+}
+
+Tally = Counter[tuple[str, str]]  # by pattern and tone
+
+
+def tone(finding: Finding) -> str:
+    if finding.baselined:
+        return "baselined"
+    return finding.kind if finding.status == "open" else finding.status
+
+
+def tally(findings: Iterable[Finding]) -> Tally:
+    return Counter((finding.pattern, tone(finding)) for finding in findings)
+
+
+@dataclass(frozen=True)
+class Item:
+    """A finding in the list."""
+
+    finding: Finding
+    outcome: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One state of a file on the map."""
+
+    label: str
+    findings: Sequence[Finding]
+    section_sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    format: str
+    sha256: str
+    tallies: Sequence[Tally]  # one for each of the page's stages
+    lanes: Sequence[Lane]
+    items: Sequence[Item]
+
+
+@dataclass(frozen=True)
+class Page:
+    verdict: str
+    is_good: bool
+    sentence: str
+    facts: Mapping[str, str]
+    stages: Sequence[str]  # "Before" and "After", or just one
+    files: Sequence[File]
+    notes: Mapping[str, Sequence[str]]  # by heading
+    vanished: Tally = field(default_factory=Counter)  # in the first stage, of no present file
+
+    def total(self, stage: int) -> Tally:
+        total = Counter(self.vanished if stage == 0 else ())
+        for file in self.files:
+            total.update(file.tallies[stage])
+        return total

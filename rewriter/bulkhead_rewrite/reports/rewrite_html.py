@@ -1,0 +1,74 @@
+"""The record of a rewrite as a page: the findings before and after, and what became of each."""
+
+from collections.abc import Iterator
+
+from ..findings import Finding
+from ..results import FileRewrite, RewriteResult
+from . import phrases, rewrite_text, verdict
+from .html import page
+from .html.model import File, Item, Lane, Page, tally
+from .layout import counted
+
+
+def render(result: RewriteResult) -> str:
+    remaining = [finding for file in result.files for finding in file.after.findings]
+    refusals = rewrite_text.refusals(result)
+    changed = sum(file.changed for file in result.files)
+    edits = [edit for file in result.files for edit in file.edits]
+    return page.render(
+        Page(
+            verdict="REFUSED" if refusals else "DRY RUN" if result.dry_run else "REWRITTEN",
+            is_good=not refusals,
+            sentence=result.input,
+            facts={
+                "Output": result.output if result.written else "none was written",
+                "Files changed": f"{changed:,} of {len(result.files):,}",
+                "Edits": f"{len(edits):,}",
+                "New code": counted(sum(edit.added_bytes for edit in edits), "byte"),
+                "Profile": ", ".join(result.profiles),
+                "Kernel": result.kernel or "",
+            },
+            stages=("Before", "After" if result.written else "After, had it been written"),
+            files=[_file(file) for file in result.files],
+            notes={
+                "Refused": refusals,
+                "Not scanned": phrases.reasons_not_scanned(result.skipped),
+                "What stays": [
+                    *phrases.what_stays(remaining, result.builtin_allow),
+                    *rewrite_text.notes(result),
+                ],
+                "What no static audit can see": [
+                    *verdict.blind_spots([file.after for file in result.files], result.kernel),
+                    *phrases.boot_code(file.format for file in result.files),
+                ],
+            },
+        )
+    )
+
+
+def _file(file: FileRewrite) -> File:
+    scans = {"before": file.before, "after": file.after}
+    return File(
+        file.path,
+        file.format,
+        file.sha256,
+        tallies=[tally(scan.findings) for scan in scans.values()],
+        lanes=[Lane(name, s.findings, dict(s.section_sizes)) for name, s in scans.items()],
+        items=list(_items(file)),
+    )
+
+
+def _items(file: FileRewrite) -> Iterator[Item]:
+    before, after = ({_place(f): f for f in scan.findings} for scan in (file.before, file.after))
+    causes = {_place(refusal.finding): refusal.cause for refusal in file.refusals}
+    for place, finding in (before | {p: f for p, f in after.items() if p not in before}).items():
+        if place in causes:
+            yield Item(finding, "refused", causes[place])
+        elif place in after:
+            yield Item(finding, "kept" if place in before else f"added, {finding.status}")
+        else:
+            yield Item(finding, (finding.excerpt and finding.excerpt.strategy) or "removed")
+
+
+def _place(finding: Finding) -> tuple[str, int]:
+    return finding.section, finding.offset

@@ -1,0 +1,66 @@
+"""What every format says of an audit as a whole."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from ..findings import Scan
+from ..results import AuditResult, StaleEntry
+from .layout import counted
+
+
+def verdict(result: AuditResult, fail_on: Collection[str]) -> tuple[str, str]:
+    """One word, and the sentence that follows it. What a user excused is never called clean."""
+    files = result.files
+    subject = files[0].path if len(files) == 1 else counted(len(files), "file")
+    which = "new" if result.baseline else "open"
+    if failing := result.failing(fail_on):
+        statuses = " or ".join(sorted({finding.status for finding in failing}))
+        noun = f"{'new ' * bool(result.baseline)}{statuses} finding"
+        sentence = f"{counted(len(failing), noun)} in {subject}"
+        return "INCOMPLETE" if result.incomplete else "FAILED", sentence
+    if result.incomplete:
+        return "INCOMPLETE", f"no {which} finding in {subject}, but not everything was scanned"
+    if result.stale and "stale" in fail_on:
+        return "FAILED", f"no {which} finding in {subject}, but there are stale entries"
+    is_excused = any(finding.allowed_by for finding in result.findings)
+    return "PASSED" if is_excused else "CLEAN", f"no {which} finding in {subject}"
+
+
+def accepted(result: AuditResult) -> list[str]:
+    """What the user's own files kept from failing."""
+    lines = []
+    if result.baseline:
+        known = [finding for finding in result.findings if finding.allowed_by == "baseline"]
+        lines.append(f"Baseline {result.baseline}: accepts {counted(len(known), 'open finding')}.")
+        if positional := sum(finding.positional for finding in known):
+            lines.append(f"  {positional:,} of them are positional, and may differ in each build.")
+    if result.allow:
+        reasons = Counter(f.reason for f in result.findings if f.allowed_by == "allow-list")
+        lines.append(f"Allow-list {result.allow}: allows {reasons.total():,}.")
+        lines += [f"  {count:>3}  {reason}" for reason, count in reasons.most_common()]
+    return lines
+
+
+def stale(entry: StaleEntry) -> str:
+    where = f"{entry.source}: line {entry.line}" if entry.line else entry.source
+    what = f"{entry.module} {entry.symbol} {entry.pattern} {entry.kind} {entry.count or 'any'}"
+    remedy = f"lower the count to {entry.found}" if entry.found else "remove the entry"
+    if not entry.line:
+        remedy = "write the baseline anew"
+    return f"{where}: {what}: found {entry.found}; {remedy}"
+
+
+def blind_spots(scans: Sequence[Scan], kernel: str | None) -> list[str]:
+    spots = [
+        "later targets of static calls, and paravirt functions that a hypervisor installs",
+        "code that ftrace, kprobes, livepatch and BPF generate",
+        "branches to ITS thunks, which are allocated at run time",
+    ]
+    if any(scan.is_image for scan in scans):
+        spots.append("runtime constants, which are patched into the code at boot")
+    if unresolved := sum(scan.unresolved_fields for scan in scans):
+        hint = "" if kernel else " (--kernel IMAGE checks the part that can be foreseen)"
+        spots.append(
+            f"{counted(unresolved, 'field')} whose value depends on the load address{hint}"
+        )
+    return spots
