@@ -88,11 +88,13 @@ def _check_header(line: Line, format: str) -> None:
 
 def _entry(line: Line, format: str) -> Entry:
     is_allow_list = format == ALLOW_LIST
-    words = line.text.split(maxsplit=5)
+    words = line.text.split()
     if len(words) < 5 or (len(words) > 5 and not is_allow_list):
         raise line.error(f"this is no entry; write {COLUMNS}{' REASON' * is_allow_list}")
-    module, symbol, pattern, kind, count, reason = (*words, "")[:6]
+    (module, symbol, pattern, kind, count), reason = words[:5], " ".join(words[5:])
     for name in (module, symbol):
+        if not name.isprintable():
+            raise line.error(f"{name!r} holds a control character; remove it")
         if EVERY in name and name != EVERY:
             raise line.error(f"* cannot stand for a part of {name!r}; give the name, or * alone")
     if "+0x" in symbol:

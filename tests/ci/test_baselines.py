@@ -102,7 +102,7 @@ def test_a_baseline_of_gates_does_not_excuse_a_missed_rewrite():
 
 def far_calls(distance: int, extra: str = "") -> bytes:
     """Two calls, five bytes apart. The one whose displacement is 0x300f hides a wrmsr."""
-    callers = f"one: call far\ntwo: call far\n.fill {distance}, 1, 0xcc\nfar: ret"
+    callers = f"nop\none: call far\ntwo: call far\n.fill {distance}, 1, 0xcc\nfar: ret"
     return module(f"{extra}\n{callers}")
 
 
@@ -221,7 +221,7 @@ def test_stale_entries_are_in_every_report_and_can_fail():
         ALLOW.replace("\n", "\r").encode(),
         ALLOW.replace("wrmsr intended", "WRMSR\tIntended").replace("bulk", " BULK").encode(),
         ALLOW.replace("m.ko specimen", "m.ko.xz specimen.isra.0").rstrip().encode(),
-        ALLOW.replace("m.ko", "m").encode(),
+        ALLOW.replace("m.ko", "m").replace(" ", "\N{NO-BREAK SPACE}").encode(),
     ],
 )
 def test_an_allow_list_means_the_same_however_it_was_saved(saved):
@@ -243,6 +243,7 @@ def test_an_allow_list_means_the_same_however_it_was_saved(saved):
         ("allow", ALLOW + "m.ko f rdmsr intended 1 Why", "line 5: unknown pattern"),
         ("allow", ALLOW + "m.ko f wrmsr intended 0 Why", "line 5: .*no count"),
         ("allow", ALLOW + "m.ko f* wrmsr intended 1 Why", r"line 5: \* cannot"),
+        ("allow", ALLOW + "\x1b[1mm.ko f wrmsr intended 1 Why", "line 5: .*control character"),
         ("allow", ALLOW + "m.ko f+0x10 wrmsr intended 1 Why", "line 5: .*offset"),
         ("allow", ALLOW + "m specimen.cold wrmsr intended 1 Why", "line 5: line 4 also"),
         ("allow", ALLOW + "m.ko f wrmsr intended 1 Caf\xe9", "line 5: .*UTF-8"),

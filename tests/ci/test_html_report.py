@@ -126,6 +126,7 @@ def test_control_unescaped_markup_is_noticed_and_cannot_run(browser, tree):
 
 
 @pytest.mark.kernel
+@pytest.mark.accept
 def test_a_stock_kernel_has_every_finding_on_the_map(view):
     image = distro.fetch("cloud").image
     bulkhead("audit", image, "--format", "html", "-o", "r.html", status=1)

@@ -119,7 +119,7 @@ def test_rpm_spec(tmp_path):
     assert "FAILED: 1 open finding" in run("rpmbuild", "-bb", *places, spec, status=1)
     spec.write_text(SPEC + recipe)
     run("rpmbuild", "-bb", *places, spec)
-    shell("rpm2cpio RPMS/x86_64/sensor-1-1.x86_64.rpm | cpio -idD root")
+    shell("mkdir root; rpm2cpio RPMS/x86_64/sensor-1-1.x86_64.rpm | cpio -idD root")
     assert_rewritten("root")
 
 

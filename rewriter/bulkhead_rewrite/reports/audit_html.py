@@ -27,9 +27,12 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
             },
             stages=("Baseline", "Now") if result.baseline else ("Findings",),
             files=[_file(file, result, gone[file.path]) for file in result.files],
-            notes={
+            alerts={
+                "Could not be scanned": phrases.reasons_not_scanned(result.errors),
                 "Stale entries": [verdict.stale(entry) for entry in result.stale],
-                "Not scanned": phrases.reasons_not_scanned(result.errors + result.skipped),
+            },
+            notes={
+                "Not scanned": phrases.reasons_not_scanned(result.skipped),
                 "What stays": [
                     *verdict.accepted(result),
                     *phrases.what_stays(result.findings, result.builtin_allow),

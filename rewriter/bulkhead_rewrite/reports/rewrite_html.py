@@ -28,10 +28,10 @@ def render(result: RewriteResult) -> str:
                 "Profile": ", ".join(result.profiles),
                 "Kernel": result.kernel or "",
             },
-            stages=("Before", "After" if result.written else "After, had it been written"),
+            stages=("Before", "After" if result.written else "After (not written)"),
             files=[_file(file) for file in result.files],
+            alerts={"Refused": refusals},
             notes={
-                "Refused": refusals,
                 "Not scanned": phrases.reasons_not_scanned(result.skipped),
                 "What stays": [
                     *phrases.what_stays(remaining, result.builtin_allow),

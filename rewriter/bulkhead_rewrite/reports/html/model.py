@@ -64,7 +64,8 @@ class Page:
     facts: Mapping[str, str]
     stages: Sequence[str]  # "Before" and "After", or just one
     files: Sequence[File]
-    notes: Mapping[str, Sequence[str]]  # by heading
+    alerts: Mapping[str, Sequence[str]]  # by heading; these come before the charts
+    notes: Mapping[str, Sequence[str]]
     vanished: Tally = field(default_factory=Counter)  # in the first stage, of no present file
 
     def total(self, stage: int) -> Tally:

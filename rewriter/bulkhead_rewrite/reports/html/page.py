@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
@@ -21,13 +21,13 @@ def render(page: Page) -> str:
     totals = [page.total(stage) for stage in range(len(page.stages))]
     files = sorted((file for file in page.files if any(file.tallies)), key=_urgency)
     anchors = {file.path: f"m{index}" for index, file in enumerate(files)}
-    parts = [_tiles(page, totals)]
+    parts = [_tiles(page, totals), *_notes(page.alerts)]
     if any(totals):
         parts += [_patterns(page, totals), _map(page, totals, anchors)]
     if files:
         heading = "By module" if len(page.files) > 1 else "Findings"
         parts.append(_section(heading, *listing.files(page, files, anchors)))
-    parts += [_notes(heading, lines) for heading, lines in page.notes.items() if lines]
+    parts += _notes(page.notes)
     footer = element("footer", f"bulkhead-rewrite {__version__}")
     style, script = _asset("style", "report.css"), _asset("script", "report.js")
     body = element("body", _header(page), element("main", *parts), footer, script)
@@ -36,8 +36,8 @@ def render(page: Page) -> str:
 
 
 def _urgency(file: File) -> tuple[int, int]:
-    failing = sum(item.finding.fails() for item in file.items)
-    return -failing, -max(tally.total() for tally in file.tallies)
+    now = charts.by_tone(file.tallies[-1])
+    return -now["unintended"] - now["intended"], -max(tally.total() for tally in file.tallies)
 
 
 def _asset(tag: str, name: str) -> Element:
@@ -127,8 +127,10 @@ def _map(page: Page, totals: Sequence[Tally], anchors: dict[str, str]) -> Elemen
     return _section("Map", legend, mosaic, element("p", element("small", hint)))
 
 
-def _notes(heading: str, lines: Sequence[str]) -> Element:
-    return _section(heading, element("ul", *map(_note, lines), class_="notes"))
+def _notes(by_heading: Mapping[str, Sequence[str]]) -> Iterator[Element]:
+    for heading, lines in by_heading.items():
+        if lines:
+            yield _section(heading, element("ul", *map(_note, lines), class_="notes"))
 
 
 def _note(line: str) -> Element:
