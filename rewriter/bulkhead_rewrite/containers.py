@@ -10,7 +10,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Protocol
 
 from .errors import InputError
-from .formats import compression, module_signature
+from .formats import compression, module_signature, pe
 from .formats.bzimage import BzImage, is_bzimage
 
 if TYPE_CHECKING:
@@ -30,9 +30,7 @@ CPIO_START = re.compile(rb"(\0{4})*+07070[127][0-9A-Fa-f]{8}")
 
 # Files that may have kernel code inside, but that are not opened: offset, magic, description.
 UNOPENED = (
-    (0, b"!<arch>\ndebian", "a Debian package"),
     (0, b"!<arch>\n", "an ar archive"),
-    (0, b"\xed\xab\xee\xdb", "an RPM package"),
     (0, compression.LZ4.magic, "an lz4 stream"),
     (0, compression.LZO_MAGIC, "an lzo stream"),
     (257, b"ustar", "a tar archive"),
@@ -44,6 +42,9 @@ class ArchiveKind(Enum):
     """Files that hold other files. The `archives` package opens them."""
 
     INITRAMFS = "initramfs"
+    DEB = "Debian package"
+    RPM = "RPM package"
+    UKI = "unified kernel image"
 
 
 class Layer(Protocol):
@@ -174,8 +175,20 @@ def content_head(data: Data) -> bytes:
     return head
 
 
-def archive_kind(head: bytes) -> ArchiveKind | None:
-    return ArchiveKind.INITRAMFS if CPIO_START.match(head) else None
+def archive_kind(data: Data, head: bytes) -> ArchiveKind | None:
+    """`head` is from `content_head`. Only an initramfs may be compressed as a whole."""
+    if CPIO_START.match(head):
+        return ArchiveKind.INITRAMFS
+    start = data[:16]
+    if start == b"!<arch>\ndebian-b":
+        return ArchiveKind.DEB
+    if start.startswith(b"\xed\xab\xee\xdb"):
+        return ArchiveKind.RPM
+    if start.startswith(b"MZ"):
+        names = {name for name, _ in pe.stored_sections(data[: pe.HEADERS_SIZE])}
+        if names & {".linux", ".initrd"}:  # an add-on has only the latter
+            return ArchiveKind.UKI
+    return None
 
 
 def is_code(head: bytes) -> bool:
@@ -205,8 +218,8 @@ def is_plain_object(elf: bytes) -> bool:
 
 def why_unopened(head: bytes) -> str | None:
     """For a file that may hold kernel code out of reach, the problem and its remedy."""
-    if kind := archive_kind(head):
-        return f"this {kind.value} holds many files; unpack it and give one of them"
+    if kind := archive_kind(head, head):
+        return f"this {kind.value} is not opened here; unpack it and give its contents"
     for offset, magic, description in UNOPENED:
         if head.startswith(magic, offset):
             return f"this is {description}, which is not opened; unpack it and give its contents"
@@ -214,7 +227,7 @@ def why_unopened(head: bytes) -> str | None:
     if head.startswith(magic, offset):
         return "this is an arm64 kernel; only x86-64 is supported"
     if head.startswith(b"MZ"):
-        return "this is a PE file but no bzImage; from a unified image, extract the .linux section"
+        return "this is a PE file, but neither a bzImage nor a unified kernel image; give one"
     return None
 
 

@@ -19,12 +19,13 @@ Result = TypeVar("Result")
 
 # Content decides what a file is. A name only decides whether failing to be code is an error.
 NAMED_LIKE_CODE = re.compile(
-    r".*\.ko(\.(gz|xz|zst|bz2|lz4|lzo))?|vmlinu[xz]|bzImage|vmlinuz-.*(?<!\.sig)(?<!\.hmac)",
+    r".*\.ko(\.(gz|xz|zst|bz2|lz4|lzo))?|vmlinu[xz]|bzImage|\.linux"
+    r"|vmlinuz-.*(?<!\.sig)(?<!\.hmac)",
     re.DOTALL,
 )
 # Such a file is read as an initramfs however it starts, so that a damaged one is an error.
 NAMED_LIKE_INITRAMFS = re.compile(
-    r"initrd\.img(-.*(?<!\.sig)(?<!\.hmac))?|init(rd|ramfs)(-.*)?\.img|\.initrd", re.DOTALL
+    r"initrd\.img(-.*(?<!\.sig)(?<!\.hmac))?|init(rd|ramfs)(-.*)?\.img|\.initrd|\.ucode", re.DOTALL
 )
 
 
@@ -153,9 +154,14 @@ def holds_code(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     with suppress(OSError, InputError), open(path, "rb") as file:
-        head = containers.content_head(Extent.of(file))
-        return containers.is_code(head) or bool(containers.archive_kind(head))
+        content = Extent.of(file)
+        head = containers.content_head(content)
+        return containers.is_code(head) or bool(containers.archive_kind(content, head))
     return False
+
+
+def may_hold_code(source: Source) -> bool:
+    return isinstance(examine(source, lambda data, code: True), bool | ArchiveKind)
 
 
 def examine(
@@ -171,7 +177,7 @@ def examine(
                 raise
             return Skipped(source.path, error.problem)
         if not containers.is_code(head):
-            if kind := containers.archive_kind(head):
+            if kind := containers.archive_kind(content, head):
                 return kind
             if initramfs:
                 return ArchiveKind.INITRAMFS

@@ -4,6 +4,7 @@ Everything is first staged under a hidden name beside its destination, then rena
 """
 
 import os
+import re
 import shutil
 import stat
 from contextlib import suppress
@@ -14,6 +15,7 @@ from .extents import Data, chunks
 from .inputs import Entry, Input, Source, blaming, is_within
 
 SUFFIX = ".bulkhead"
+STAGING_NAME = re.compile(r"\.bulkhead-[0-9a-f]{16}")
 
 
 class Output:
@@ -132,6 +134,20 @@ class TreeCopy(Output):
                 os.mknod(copy, mode, entry.status.st_rdev)
             _inherit(copy, entry.status, times=True)
             self._copies[entry.inode] = copy
+
+
+def remove_leftovers(found: Input) -> bool:
+    """Delete the files that a killed run had staged in a directory, perhaps only half of one."""
+    leftovers = [
+        entry.path
+        for entry in found.entries
+        if stat.S_ISREG(entry.status.st_mode)
+        and STAGING_NAME.fullmatch(os.path.basename(entry.path))
+    ]
+    for path in leftovers:
+        with blaming(path, "remove"):
+            os.unlink(path)
+    return bool(leftovers)
 
 
 def default_destination(path: str) -> str:

@@ -58,6 +58,8 @@ def rewrite(
     )
     job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
+    if in_place and not dry_run and outputs.remove_leftovers(found):
+        found = inputs.find(found.root.path)
     if select:
         found = replace(found, sources=tuple(s for s in found.sources if any(map(select, s.paths))))
     if in_place:

@@ -1,12 +1,14 @@
 """Archives made and read by the usual tools, which share no code with the rewriter."""
 
 import os
+import stat
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.process import run
 from support.specimens import piped, put
 
 INITRAMFS_PACKERS = {
@@ -61,3 +63,79 @@ def unpack_cpio(archive: bytes, directory: Path) -> Path:
     done = subprocess.run(command, input=archive, cwd=directory, capture_output=True, check=True)
     assert not done.stderr, done.stderr  # a wrong checksum is only a complaint
     return directory
+
+
+CONTROL = """\
+Package: linux-image-specimen
+Version: 1.0
+Architecture: amd64
+Maintainer: Nobody <nobody@example.org>
+Installed-Size: {size}
+Description: a kernel package for tests
+"""
+
+
+def deb(files: Files, compression: str = "xz", scripts: dict[str, str] | None = None) -> bytes:
+    with as_tree(files) as source, tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch, "root")
+        run("cp", "--archive", source, root)
+        root.chmod(0o755)
+        regular = [path for path in sorted(root.rglob("*")) if stat.S_ISREG(path.lstat().st_mode)]
+        sums = run("md5sum", *(path.relative_to(root) for path in regular), cwd=root)
+        put(root / "DEBIAN/control", CONTROL.format(size=installed_size(root)).encode())
+        put(root / "DEBIAN/md5sums", sums.encode())
+        for name, script in (scripts or {}).items():
+            put(root / "DEBIAN" / name, script.encode()).chmod(0o755)
+        command = ["dpkg-deb", "--root-owner-group", f"-Z{compression}", "--build", root, "out.deb"]
+        run(*command, cwd=scratch, env=os.environ | {"SOURCE_DATE_EPOCH": "1"})
+        return Path(scratch, "out.deb").read_bytes()
+
+
+def installed_size(root: Path) -> int:
+    """In KiB, as deb-substvars(5) defines it: files are rounded up, and anything else counts 1."""
+    statuses = {status.st_ino: status for status in map(Path.lstat, root.rglob("*"))}
+    return sum(-(-s.st_size // 1024) if stat.S_ISREG(s.st_mode) else 1 for s in statuses.values())
+
+
+SPEC = """\
+Name: kernel-specimen
+Version: 1
+Release: 1
+Summary: a kernel package for tests
+License: GPL-2.0-only
+%description
+%install
+cp --archive {root}/. %{{buildroot}}
+%files
+/*
+"""
+
+
+def rpm(files: Files, payload: str = "w3.zstdio") -> bytes:
+    with as_tree(files) as root, tempfile.TemporaryDirectory() as scratch:
+        spec = put(Path(scratch, "spec"), SPEC.format(root=root).encode())
+        macros = {
+            "_topdir": scratch,
+            "_tmppath": scratch,
+            "_dbpath": f"{scratch}/database",
+            "_binary_payload": payload,
+            "__os_install_post": "%{nil}",  # it would strip the files
+            "_build_id_links": "none",
+        }
+        run("rpmbuild", "-bb", *(f"--define={name} {text}" for name, text in macros.items()), spec)
+        (package,) = Path(scratch).rglob("*.rpm")
+        return package.read_bytes()
+
+
+EFI_STUB = Path("/usr/lib/systemd/boot/efi/linuxx64.efi.stub")
+
+
+def uki(**sections: bytes) -> bytes:
+    """systemd's stub with more sections, added as systemd-stub(7) shows."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = []
+        for index, (name, content) in enumerate(sections.items(), start=1):
+            options += ["--add-section", f".{name}={put(Path(scratch, name), content)}"]
+            options += ["--change-section-vma", f".{name}={index << 25}"]
+        run("objcopy", *options, EFI_STUB, "out.efi", cwd=scratch)
+        return Path(scratch, "out.efi").read_bytes()

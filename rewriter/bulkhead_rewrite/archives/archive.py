@@ -4,7 +4,7 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ..errors import InputError
@@ -34,7 +34,7 @@ Changes = Mapping[Member, Extent]
 class Archive:
     members: list[Member]
     symlinks: list[Symlink]
-    rebuild: Callable[[Changes], Iterable[Data]] | None  # None if it can only be audited
+    rebuild: Callable[[Changes], Iterable[Data]] | str  # or, if it cannot be, what to do instead
 
 
 class Workspace:
@@ -47,7 +47,8 @@ class Workspace:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # nothing in it is needed any more
+            self._file.close()
 
     def store(self, parts: Iterable[Data]) -> Extent:
         """`parts` may be lazy, but must not itself store anything."""

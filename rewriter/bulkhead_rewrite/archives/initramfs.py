@@ -26,13 +26,13 @@ class _Segment:
     padding: int  # zeros after it
 
 
-def read(data: Extent, workspace: Workspace) -> Archive:
+def read(data: Extent, workspace: Workspace, what: str = "initramfs") -> Archive:
     chain = data.part(0, _bootconfig_start(data))
     start = position = chain.skip_zeros(0)
     segments = []
     while position < len(chain):
         workspace.allowance.count()
-        segments.append(_read_segment(chain, position, workspace))
+        segments.append(_read_segment(chain, position, workspace, what))
         position += len(segments[-1].stored) + segments[-1].padding
     return Archive(
         [member for segment in segments for member in segment.entries.members],
@@ -41,23 +41,27 @@ def read(data: Extent, workspace: Workspace) -> Archive:
     )
 
 
-def _read_segment(chain: Extent, position: int, workspace: Workspace) -> _Segment:
+def _read_segment(chain: Extent, position: int, workspace: Workspace, what: str) -> _Segment:
     rest = chain.part(position)
     head = rest[:8]
     if codec := compression.archive_codec(head):
         content, length = workspace.unpack(codec, rest)
         entries = cpio.Run(content, workspace.allowance)
         if content.skip_zeros(entries.length) < len(content):
-            raise _damaged(f"the {codec.name} stream at byte {position:,} holds more than cpio")
+            raise damaged(
+                what, f"the {codec.name} stream at byte {position:,} holds more than cpio"
+            )
     elif head.startswith(b"0"):
         if position % cpio.ALIGNMENT:
-            raise _damaged(f"the cpio archive at byte {position:,} is not aligned")
+            raise damaged(what, f"the cpio archive at byte {position:,} is not aligned")
         entries = cpio.Run(rest, workspace.allowance)
         length = entries.length
     elif head.startswith(compression.LZO_MAGIC):
         raise InputError("it is packed with lzo, which is not read; build it with zstd, xz or gzip")
     else:
-        raise _damaged(f"what starts at byte {position:,} is neither cpio nor a compressed stream")
+        raise damaged(
+            what, f"what starts at byte {position:,} is neither cpio nor a compressed stream"
+        )
     return _Segment(rest.part(0, length), codec, entries, rest.skip_zeros(length) - length)
 
 
@@ -92,13 +96,9 @@ def _bootconfig_start(data: Extent) -> int:
         return len(data)
     start = len(data) - BOOTCONFIG_FOOTER - int.from_bytes(footer[:4], "little")
     if start < 0:
-        raise _damaged("its bootconfig is longer than the file")
+        raise damaged("initramfs", "its bootconfig is longer than the file")
     # A kernel built without bootconfig may unpack these bytes, so they must not hide an archive.
     head = data[start : start + 8]
     if not re.match(rb"[\s#A-Za-z_]", head) or compression.archive_codec(head):
-        raise _damaged("its bootconfig is not text")
+        raise damaged("initramfs", "its bootconfig is not text")
     return start
-
-
-def _damaged(detail: str) -> InputError:
-    return damaged("initramfs", detail)

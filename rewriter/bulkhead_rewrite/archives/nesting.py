@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from ..containers import ArchiveKind
@@ -10,11 +10,14 @@ from ..errors import InputError, NoCodeInside
 from ..extents import Data, Extent
 from ..inputs import NAMED_LIKE_CODE, Packed, Source, blaming
 from ..results import NESTING_MARK, Skipped
-from . import initramfs
+from . import deb, initramfs, rpm, uki
 from .archive import Archive, Member, Workspace
 
-READERS = {
+READERS: dict[ArchiveKind, Callable[[Extent, Workspace], Archive]] = {
     ArchiveKind.INITRAMFS: initramfs.read,
+    ArchiveKind.DEB: deb.read,
+    ArchiveKind.RPM: rpm.read,
+    ArchiveKind.UKI: uki.read,
 }
 
 
@@ -33,13 +36,18 @@ class Opened:
     def changed(self) -> bool:
         return bool(self._changes)
 
+    @property
+    def remedy(self) -> str | None:
+        """What to do instead, if this archive cannot be rewritten."""
+        return self._archive.rebuild if isinstance(self._archive.rebuild, str) else None
+
     def stage(self, source: Source, data: Data) -> None:
         """Note that the member `source` is to hold `data`."""
         with blaming(self._outer.path):
             self._changes[self._members[source]] = self._workspace.store([data])
 
     def rebuilt(self) -> Extent:
-        assert self._archive.rebuild
+        assert callable(self._archive.rebuild)
         with blaming(self._outer.path):
             return self._workspace.store(self._archive.rebuild(self._changes))
 

@@ -11,11 +11,30 @@ EXTENT = struct.Struct("<II")
 PE32_PLUS = b"\x0b\x02"
 CERTIFICATE_TABLE = 4  # index among the data directories
 SECTION_HEADER_SIZE = 40
+SECTION_HEADER = struct.Struct("<8sI4xII16x")  # name, size in memory, size in the file, offset
+HEADERS_SIZE = 64 << 10  # holds the section table of any image that firmware would load
 
 # Offsets within the optional header.
 SIZE_OF_IMAGE, CHECKSUM, DIRECTORY_COUNT, DIRECTORIES = 56, 64, 108, 112
 # Offsets within a section header.
 VIRTUAL_SIZE, VIRTUAL_ADDRESS = 8, 12
+
+_DAMAGED = "the bzImage's PE header is damaged; fetch or build it again"
+
+
+def stored_sections(head: bytes) -> list[tuple[str, range]]:
+    """Each section's name and bytes, less the padding. Nothing for a file that is not PE."""
+    start = int.from_bytes(head[0x3C:0x40], "little")
+    if not head.startswith(b"PE\0\0", start) or start + COFF_HEADER.size > len(head):
+        return []
+    _, count, optional_size = COFF_HEADER.unpack_from(head, start)
+    table = head[start + COFF_HEADER.size + optional_size :]
+    count = min(count, len(table) // SECTION_HEADER_SIZE)
+    headers = SECTION_HEADER.iter_unpack(table[: count * SECTION_HEADER_SIZE])
+    return [
+        (name.partition(b"\0")[0].decode("latin-1"), range(offset, offset + min(size, stored)))
+        for name, size, stored, offset in headers
+    ]
 
 
 @dataclass(frozen=True)
@@ -34,13 +53,13 @@ class PeHeader:
         if not image.startswith(b"MZ") or not image.startswith(b"PE\0\0", start):
             return None
         optional = start + COFF_HEADER.size
-        damaged = InputError("the bzImage's PE header is damaged; fetch or build it again")
+        damaged = InputError(_DAMAGED)
         if not image.startswith(PE32_PLUS, optional):
             raise damaged
         _, section_count, optional_size = COFF_HEADER.unpack_from(image, start)
         table = optional + optional_size
         table_end = table + section_count * SECTION_HEADER_SIZE
-        if optional_size < DIRECTORIES or table_end > len(image):
+        if optional_size < DIRECTORIES or not section_count or table_end > len(image):
             raise damaged
         (directory_count,) = U32.unpack_from(image, optional + DIRECTORY_COUNT)
         entry = optional + DIRECTORIES + CERTIFICATE_TABLE * EXTENT.size
@@ -84,4 +103,6 @@ class PeHeader:
         """Have the firmware reserve `extra` more bytes behind the highest section."""
         highest = max(self.sections, key=lambda at: U32.unpack_from(image, at + VIRTUAL_ADDRESS))
         for field in (self.size_of_image, highest + VIRTUAL_SIZE):
-            U32.pack_into(image, field, U32.unpack_from(image, field)[0] + extra)
+            if (size := U32.unpack_from(image, field)[0] + extra) >> 32:
+                raise InputError(_DAMAGED)
+            U32.pack_into(image, field, size)
