@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..draft import Draft
+from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Section
 from ..formats.elf_writer import ElfWriter
@@ -48,7 +49,8 @@ class Relocations:
         if self.program.is_image and not place:
             return
         symbol = self.program.anchor_symbol(self.program.region_at(target))
-        assert symbol is not None  # tables name code through symbols
+        if symbol is None:  # tables name code through symbols, unless the file is damaged
+            raise InputError(f"{region.section.name} names code without a symbol; get a fresh copy")
         type = elf.R_X86_64_PC32 if pointer.relative else elf.R_X86_64_64
         addend = target - int(self.program.symbol_values[symbol])
         record = (self._offset(region, field), type, symbol, addend)

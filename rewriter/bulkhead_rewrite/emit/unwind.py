@@ -29,6 +29,8 @@ def write_unwind(
     spare = max(reserved.get(table.region.section.index, 0) // table.stride - len(table.rows), 0)
     if not added and not freed and not spare:
         return
+    if not len(table.live):
+        raise InputError(f"no entry of {table.name} lies in code; get a fresh copy")
     # Rows that nothing needs repeat a live entry.
     live = draft.unwind.entries.last_at_or_before(int(table.sites[table.live].max()))
     added = added + live[-1:] * (len(freed) + spare - len(added))

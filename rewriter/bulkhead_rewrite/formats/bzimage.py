@@ -146,6 +146,8 @@ class BzImage:
         """
         extra = (padding + growth + (growth + 255) // 256 + PAGE_SIZE - 1) & -PAGE_SIZE
         init_size = _u32(image, INIT_SIZE)
+        if init_size + extra > LARGEST_FILE:
+            raise _damaged(f"its header asks for {init_size:,} bytes of memory")
         U32.pack_into(image, INIT_SIZE, init_size + extra)
         # An EFI stub that unpacks where it was loaded counts on the firmware for that buffer.
         if self.pe and self.pe.memory_size(image) >= init_size:

@@ -147,9 +147,12 @@ class Elf:
         self._need(start, size, "the section name table")
         names = self.data[start : start + size]
         sections = tuple(Section(i, string_at(names, h[0]), *h) for i, h in enumerate(headers))
-        for section in sections:
-            if section.stored_size:
-                self._need(section.offset, section.size, f"section {section.name}")
+        end = FILE_HEADER.size
+        for section in sorted((s for s in sections if s.stored_size), key=lambda s: s.offset):
+            self._need(section.offset, section.size, f"section {section.name}")
+            if section.offset < end:  # shared bytes would also let a small file be endless work
+                raise InputError(f"section {section.name} overlaps another; {_GET_A_COPY}")
+            end = section.offset + section.size
         return sections
 
     def _need(self, offset: int, size: int, what: str) -> None:

@@ -59,7 +59,11 @@ class ElfWriter:
             content = self._contents.get(section.index)
             if section.offset < source.segments_end and not is_new(section.index):
                 if content is not None:
-                    assert len(content) == section.size, f"{section.name} cannot grow"
+                    if len(content) != section.size:
+                        raise InputError(
+                            f"{section.name} must grow, but lies among the loaded segments; "
+                            "use the file as the linker wrote it"
+                        )
                     output[section.offset : section.offset + section.size] = content
                 continue
             _align(output, min(section.alignment, _MAX_FILE_ALIGNMENT))

@@ -31,6 +31,7 @@ NO_EXPORTS = "no {} section, so --kernel cannot resolve what modules import from
 # Freed with .init.* in an image, although a module keeps them.
 _FREED_FROM_IMAGE = (".altinstr_", ".exit.")
 _KERNEL_MAP = -(1 << 31)
+_ADDRESS_BITS = 56  # with five levels of page tables, less the sign
 
 
 def load(data: bytes, host: Host | None = None, sizes: Mapping[int, int] | None = None) -> Program:
@@ -73,6 +74,9 @@ def _load_image(file: Elf) -> Program:
         Region(section, section.address, _lifetime(section, (".init", *_FREED_FROM_IMAGE)))
         for section in sorted(sections, key=lambda section: section.address)
     )
+    for region in regions:
+        if abs(region.start) >> _ADDRESS_BITS:
+            raise InputError(f"{region.section.name} has an impossible address; get a fresh copy")
     for first, second in pairwise(regions):
         if first.end > second.start:
             names = f"{first.section.name} and {second.section.name}"
