@@ -32,6 +32,14 @@ def release() -> str:
     return (_built() / "include/config/kernel.release").read_text().strip()
 
 
+def build_module(source: Path, directory: Path) -> Path:
+    """Build a copy of `source` in the new `directory`, and return its one .ko, unsigned."""
+    shutil.copytree(source, directory)
+    kbuild.make(_built(), f"M={directory}", "modules")
+    (module,) = directory.glob("*.ko")
+    return module
+
+
 def signing_key() -> Path:
     """The private key and certificate that the build made, and that the kernel trusts."""
     return _built() / "certs/signing_key.pem"

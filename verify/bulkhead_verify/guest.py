@@ -59,7 +59,12 @@ class Guest:
         return KernelLog.parse(self.check("dmesg -r"))
 
     def wait_for_init(self, timeout: float) -> None:
-        self._exchange(b"", "boot", timeout)
+        while not self._exchange(b"", "boot", timeout).endswith(b"ready\n"):
+            pass  # UEFI firmware writes to every serial port
+
+    def console(self) -> str:
+        """All that the firmware and the kernel have printed."""
+        return self._console.read_text(errors="replace")
 
     def _exchange(self, request: bytes, activity: str, timeout: float) -> bytes:
         reply = bytearray()
@@ -80,7 +85,7 @@ class Guest:
         raise LostGuest(f"the guest {fate} during {activity}\n{self._console_tail()}")
 
     def _console_tail(self) -> str:
-        lines = self._console.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
+        lines = self.console().splitlines()[-_TAIL_LINES:]
         return "\n".join(["The console ends with:", *(f"  {line}" for line in lines)])
 
 

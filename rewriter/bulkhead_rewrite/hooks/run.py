@@ -1,5 +1,6 @@
 """What each hook does when its tool calls it. Any failure is an exception, which stops the tool."""
 
+import filecmp
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -68,8 +69,9 @@ class Hook:
         return path
 
     def rewrite(
-        self, path: str, select: Callable[[str], bool] | None = None, *, is_image: bool = False
+        self, path: str, output: str | None = None, select: Callable[[str], bool] | None = None
     ) -> None:
+        """In place, unless there is an `output`."""
         settings = self.config
         if settings.unsigned == "yes" and (why := self.system.why_signatures_matter(self.release)):
             raise InputError(
@@ -79,7 +81,8 @@ class Hook:
             )
         result = rewriting.rewrite(
             path,
-            in_place=True,
+            output,
+            in_place=output is None,
             select=select,
             gates=settings.gates,
             sign_key=settings.sign_key,
@@ -87,7 +90,7 @@ class Hook:
             sign_cert=settings.sign_cert,
             unsigned=settings.unsigned != "no",
             profiles=settings.profile,
-            kernel=None if is_image else self.kernel,
+            kernel=self.kernel,
             builtin_allow=settings.builtin_allow,
             cache=self.cache,
             cache_size=settings.cache_size << 20,
@@ -99,7 +102,7 @@ class Hook:
         """False if `tree` has none."""
         tree = os.path.realpath(tree)
         if modules := set(modules_in(tree)):
-            self.rewrite(tree, modules.__contains__)
+            self.rewrite(tree, select=modules.__contains__)
         return bool(modules)
 
     def _report(self, result: RewriteResult) -> None:
@@ -186,15 +189,38 @@ def _kernel_install(hook: Hook, image: str, initrds: Sequence[str]) -> None:
     """Later plugins copy from the paths they were given, so all is rewritten in place."""
     if not hook.is_wanted:
         return
-    if not hook.rewrite_modules(hook.system.modules(hook.release)):
-        hook.say(f"{hook.release} has no modules to rewrite")
-    for initrd in initrds:
-        with suppress(NoCodeInside):  # microcode comes as an initrd of its own
-            hook.rewrite(initrd)
-    if hook.config.rewrite_image:
-        hook.rewrite(image, is_image=True)
-    else:
-        hook.say(f"{image}: left as it is; to change that, set rewrite-image = yes")
+    with outputs.Output() as new_image:
+        if hook.config.rewrite_image:
+            _rewrite_image(hook, image, new_image.staging_name(image))
+        else:
+            hook.say(f"{image}: left as it is; to change that, set rewrite-image = yes")
+        if not hook.rewrite_modules(hook.system.modules(hook.release)):
+            hook.say(f"{hook.release} has no modules to rewrite")
+        for initrd in initrds:
+            with suppress(NoCodeInside):  # microcode comes as an initrd of its own
+                hook.rewrite(initrd)
+        new_image.commit()
+
+
+def _rewrite_image(hook: Hook, image: str, staged: str) -> None:
+    """Nobody is watching, and this may be the only kernel: the independent checker must agree."""
+    from bulkhead_verify.check.files import verify
+    from bulkhead_verify.errors import VerifyError
+
+    replace(hook, config=replace(hook.config, kernel=NONE)).rewrite(image, staged)
+    if filecmp.cmp(image, staged, shallow=False):
+        return
+    try:
+        (verdict,) = verify(Path(image), Path(staged), hook.config.profile)
+        doubt = verdict.error or next(map(str, verdict.differences), None)
+    except VerifyError as error:
+        doubt = str(error)
+    if doubt:
+        raise InputError(
+            f"not replaced, since its rewrite does not pass verify ({doubt}); "
+            "set rewrite-image = no",
+            image,
+        )
 
 
 def _dkms(hook: Hook, digest: str, key: str, certificate: str, module: str) -> None:
