@@ -8,7 +8,7 @@ import pytest
 
 import bulkhead_rewrite
 from bulkhead_rewrite import stable_names
-from support import miniature
+from support import archives, miniature
 from support.command import audit, bulkhead, error_line, findings
 from support.miniature import function
 from support.reports import HOSTILE_FILE, HOSTILE_SYMBOL, junit_cases, sarif_run
@@ -138,6 +138,18 @@ def test_a_json_report_serves_as_a_baseline(base):
     build("next", shift=37, fresh="wrmsr")
     for report in ("plain.json", "chained.json"):
         assert open_symbols("next", baseline=report) == ["fresh+0x25"]
+
+
+def test_a_baseline_of_a_tree_serves_for_an_archive_of_it():
+    name = "lib/modules/6.1.0-9-amd64/m.ko"
+    put(Path("tree", name), module("wrmsr"))
+    bulkhead("audit", "tree", "--write-baseline", "base", status=0)
+    put(Path("initrd.img"), archives.cpio({name: module("wrmsr; wrmsr")}))
+    (result,) = sarif_run(
+        bulkhead("audit", "initrd.img", "--baseline", "base", "--format", "sarif", status=1).stdout
+    )["results"]
+    location = result["locations"][0]["physicalLocation"]
+    assert location["artifactLocation"]["uri"] == f"initrd.img!/{name}"
 
 
 def test_namesakes_are_told_apart_or_refused():

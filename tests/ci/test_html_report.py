@@ -72,6 +72,16 @@ def test_a_rewrite_shows_before_and_after_and_its_code_on_demand(view, tree):
     expect(page.locator(".finding:visible")).to_have_count(1)
 
 
+def test_a_cache_does_not_change_the_page(tree):
+    pages = set()
+    for index, report in enumerate(["r.json", "first.html", "second.html"]):
+        bulkhead("rewrite", tree, "-o", "out", "--cache", "cache", "--report", report, status=0)
+        Path("out").rename(f"out{index}")
+        pages |= {page.read_text() for page in Path().glob("*.html")}
+    (only,) = pages
+    assert "new code:" in only
+
+
 def test_against_a_baseline_only_the_new_is_listed_even_without_scripts(view, tree):
     bulkhead("audit", tree, "--write-baseline", "base", status=0)
     put(Path("tree/one.ko"), module("wrmsr", name="loner"))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..results import AuditResult
 
 SUMMARY = "list the privileged sequences, intended or hidden"
+ARCHIVES = "an initramfs, a .deb, an .rpm or a unified kernel image"
 OPTIONAL_FAILURES = ("gate", "allowed", "stale")
 
 EXAMPLES = f"""\
@@ -34,7 +35,7 @@ def parser() -> options.Parser:
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
     add = parser.add_argument
-    add("inputs", metavar="INPUT", nargs="+", help=options.INPUT_HELP)
+    add("inputs", metavar="INPUT", nargs="+", help=f"{options.INPUT_HELP}; or {ARCHIVES}")
     parser.add_list("--only", "PATTERN", "look for these patterns alone, such as wrmsr,mov-cr")
     add(
         "--format",
@@ -45,9 +46,12 @@ def parser() -> options.Parser:
     add("-o", "--output", metavar="FILE", type=options.path, help="write the report here")
     parser.add_list("--fail-on", "STATUS", "also fail on: gate, allowed, stale (entries)")
     add("--allow", metavar="FILE", type=options.path, help="accept what this allow-list names")
-    add("--baseline", metavar="FILE", type=options.path, help="fail only on what it lacks")
+    add("--baseline", metavar="FILE", type=options.path, help="fail only on findings that it lacks")
     add(
-        "--write-baseline", metavar="FILE", type=options.path, help="record what is found, and pass"
+        "--write-baseline",
+        metavar="FILE",
+        type=options.path,
+        help="record all findings as a baseline",
     )
     parser.add_shared_options()
     return parser

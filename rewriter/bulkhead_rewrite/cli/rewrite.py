@@ -25,19 +25,14 @@ def parser() -> options.Parser:
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
     add = parser.add_argument
-    add("input", metavar="INPUT", help=options.INPUT_HELP)
+    add("input", metavar="INPUT", help=f"{options.INPUT_HELP}; or an initramfs or a .deb")
     add("-o", "--output", metavar="OUT", type=options.path, help="(default: INPUT.bulkhead)")
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
     add_signing_options(parser)
     add("--cache", metavar="DIR", type=options.path, help="keep results there, and use them again")
-    add(
-        "--report",
-        metavar="FILE",
-        type=options.path,
-        help="record every edit: JSON, or a .html page",
-    )
+    add("--report", metavar="FILE", type=options.path, help="record every edit, as JSON or .html")
     parser.add_shared_options()
     return parser
 
