@@ -1,3 +1,4 @@
+import os
 import random
 import re
 import struct
@@ -7,10 +8,12 @@ import pytest
 
 from bulkhead_rewrite import InputError
 from bulkhead_rewrite.formats.bzimage import BzImage
+from bulkhead_rewrite.formats.compression import GZIP
 from bulkhead_rewrite.signing import Signer
-from support import byte_search
+from support import byte_search, miniature
+from support.command import bulkhead, error_line
 from support.process import run
-from support.specimens import IMAGE_PACKERS, KeyPair, bzimage, payload_of
+from support.specimens import HIDDEN_WRMSR, IMAGE_PACKERS, KeyPair, bzimage, payload_of, put
 
 KERNEL = b"".join(b"%x " % (i * i % 7919) for i in range(20_000))
 NOISE = random.Random(0).randbytes(40_000)
@@ -75,6 +78,22 @@ def test_the_shortfall_is_exact(packer):
     with pytest.raises(InputError, match=r" 1 bytes? too long"):
         repack(8 + shortfall - 1)
     assert byte_search.unpacked(repack(8 + shortfall)) == KERNEL + NOISE
+
+
+def test_a_rewrite_fits_in_the_padding_or_writes_nothing(tmp_path):
+    kernel = miniature.boot_image(miniature.function(HIDDEN_WRMSR))
+    stream = next(GZIP.compress_tightly(kernel))
+
+    def image(name, padding):
+        return put(tmp_path / name, bzimage(stream + bytes(padding) + stream[-4:]))
+
+    assert re.search(r"\d+ bytes too long", error_line("rewrite", image("tight", 0)))
+    assert os.listdir(tmp_path) == ["tight"]
+    once, twice = tmp_path / "once", tmp_path / "twice"
+    bulkhead("rewrite", image("padded", 999), "-o", once, status=0)
+    bulkhead("rewrite", once, "-o", twice, status=0)
+    assert byte_search.search(tmp_path / "padded") and not byte_search.search(once)
+    assert twice.read_bytes() == once.read_bytes()
 
 
 def test_a_size_change_needs_the_decompressors_own_length_field():

@@ -189,6 +189,13 @@ def test_user_space_and_firmware_are_not_kernel_code(tmp_path):
         members(tmp_path, cpio({"sh.ko": user_program()}))
 
 
+@pytest.mark.parametrize("start", [b"hsqs", bytes(1024) + b"\xe2\xe1\xf5\xe0"])
+def test_a_file_system_image_that_may_hold_the_modules_is_an_error(tmp_path, start):
+    files = {"a.ko": module(CLEAN), "squash-root.img": start + bytes(99)}
+    result = bulkhead_rewrite.audit(put(tmp_path / "image", cpio(files)), jobs=1)
+    assert [error.path for error in result.errors] == [f"{tmp_path}/image!/squash-root.img"]
+
+
 def test_a_name_that_comes_twice_hides_neither_file(tmp_path):
     old = cpio({"a.ko": dirty()}) + cpio({"a.ko": module(CLEAN), "a.ko#2": dirty()})
     assert sorted(members(tmp_path, old).values()) == [0, 1, 1]

@@ -15,7 +15,7 @@ from support.command import audit, bulkhead, error_line, snapshot
 from support.specimens import CLEAN, HIDDEN_WRMSR, UNGATEABLE, module, put, user_program
 
 UNDECODABLE = os.fsdecode(b"caf\xe9.ko")
-CHANGED = {"fs/a.ko", "fs/twin.ko", "net/né e.ko.xz", UNDECODABLE}
+CHANGED = {"fs/a.ko", "fs/twin.ko", "fs/b.ko.gz", "net/né e.ko.xz", UNDECODABLE}
 
 
 @pytest.fixture

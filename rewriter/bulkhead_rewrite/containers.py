@@ -25,11 +25,13 @@ SEGMENT = struct.Struct("<16xQ32x")  # its virtual address
 ET_EXEC, EM_X86_64 = 2, 62
 KERNEL_MAP = 0xFFFF_FFFF_8000_0000
 
-HEAD_SIZE = 1024  # holds every magic number that is looked for
+HEAD_SIZE = 2048  # holds every magic number that is looked for
 CPIO_START = re.compile(rb"(\0{4})*+07070[127][0-9A-Fa-f]{8}")
 
 # Files that may have kernel code inside, but that are not opened: offset, magic, description.
+FILE_SYSTEMS = ((0, b"hsqs", "a squashfs image"), (1024, b"\xe2\xe1\xf5\xe0", "an EROFS image"))
 UNOPENED = (
+    *FILE_SYSTEMS,
     (0, b"!<arch>\n", "an ar archive"),
     (0, compression.LZ4.magic, "an lz4 stream"),
     (0, compression.LZO_MAGIC, "an lzo stream"),
@@ -193,6 +195,10 @@ def archive_kind(data: Data, head: bytes) -> ArchiveKind | None:
 
 def is_code(head: bytes) -> bool:
     return head.startswith(ELF_MAGIC) or is_bzimage(head)
+
+
+def is_file_system(head: bytes) -> bool:
+    return any(head.startswith(magic, offset) for offset, magic, _ in FILE_SYSTEMS)
 
 
 def may_be_kernel_elf(head: bytes) -> bool:

@@ -181,8 +181,11 @@ def examine(
                 return kind
             if initramfs:
                 return ArchiveKind.INITRAMFS
+            reason = containers.why_unopened(head)
+            # dracut's squash module moves nearly all of an initramfs's modules into one of these.
+            if source.packed and containers.is_file_system(head):
+                raise InputError(str(reason))
             if not source.must_be_code:
-                reason = containers.why_unopened(head)
                 return Skipped(source.path, reason) if reason else None
         if source.packed and len(content) > LARGEST_FILE:
             raise InputError("over the limit of 2 GiB for a member; unpack it and give the file")

@@ -202,7 +202,9 @@ def test_an_image_without_gpl_exports_loses_no_finding(vmlinux, tmp_path):
     without = vmlinux[:names] + vmlinux[names:].replace(b"__ksymtab_gpl", b"__another_one")
     assert "__ksymtab_gpl" not in [name for name, *_ in byte_search.sections(without)]
     whole, lacking = put(tmp_path / "whole", vmlinux), put(tmp_path / "lacking", without)
-    assert findings(audit(lacking, status=1)) == findings(audit(whole, status=1))
+    report = audit(lacking, status=1)
+    assert findings(report) == findings(audit(whole, status=1))
+    assert any("__ksymtab_gpl" in entry["reason"] for entry in report["skipped"])
 
 
 def test_a_truncated_image_or_module_is_refused(kernel, tmp_path):

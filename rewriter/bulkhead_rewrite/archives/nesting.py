@@ -28,6 +28,7 @@ class Opened:
         self._workspace = workspace
         self._changes: dict[Member, Extent] = {}
         self._uses: Counter[str] = Counter()
+        self._names: set[str] = set()
         self._members = {self._source(member): member for member in archive.members}
         self.sources = list(self._members)
         self.skipped = list(self._stray_links())
@@ -64,12 +65,17 @@ class Opened:
     def _unique(self, name: str) -> str:
         """An archive may hold a name twice, and neither file may hide the other in a report."""
         self._uses[name] += 1
-        return name if self._uses[name] == 1 else self._unique(f"{name}#{self._uses[name]}")
+        unique = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+        while unique in self._names:
+            self._uses[name] += 1
+            unique = f"{name}#{self._uses[name]}"
+        self._names.add(unique)
+        return unique
 
     def _stray_links(self) -> Iterator[Skipped]:
         for link in self._archive.symlinks:
             target = posixpath.join("/", posixpath.dirname(link.name), link.target)
-            if _named_like_code(link.name) and posixpath.normpath(target)[1:] not in self._uses:
+            if _named_like_code(link.name) and posixpath.normpath(target)[1:] not in self._names:
                 for path in self._paths(link.name):
                     yield Skipped(path, "a link that leads to no file in this archive")
 

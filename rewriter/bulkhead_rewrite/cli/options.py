@@ -8,7 +8,7 @@ from typing import NoReturn
 from ..errors import InputError
 
 PROGRAM = "bulkhead-rewrite"
-INPUT_HELP = "a vmlinux, a bzImage, an object, a module (plain, gz, xz or zst) or a directory"
+INPUT_HELP = "a vmlinux, a bzImage, an object, a module, a directory, an initramfs or a package"
 EXIT_STATUS = """\
 exit status:
   0  clean, or done

@@ -47,8 +47,13 @@ def progress_bar(activity: str) -> Iterator[Callable[[int, int], None] | None]:
     task = bar.add_task(activity)
 
     def advance(done: int, total: int) -> None:
+        if not done:
+            bar.reset(task)
         bar.update(task, completed=done, total=total)
-        bar.start()
+        if done < total:
+            bar.start()
+        else:  # an archive's members may follow, and the bar's thread must not be forked
+            bar.stop()
 
     try:
         yield advance
