@@ -47,7 +47,7 @@ def files_in(root):
 
 
 def settle(root, *lines):
-    put(root / CONFIG, "\n".join(["version = 1", *lines]).encode())
+    put(root / CONFIG, "\n".join(["version = 1", *lines]).encode()).chmod(0o644)
 
 
 def call(root, tool, *words) -> str:
@@ -140,7 +140,7 @@ def test_names_stay_text_on_their_way_through_the_shell(tmp_path):
     ],
 )
 def test_settings_read_the_same_however_they_were_saved(tmp_path, saved):
-    assert replace(config.load(str(put(tmp_path / "conf", saved))), path="") == config.Config(
+    assert replace(config.parse(str(put(tmp_path / "conf", saved))), path="") == config.Config(
         "",
         profile=("strict",),
         gates=False,
@@ -171,7 +171,7 @@ def test_settings_read_the_same_however_they_were_saved(tmp_path, saved):
 )
 def test_a_bad_setting_is_named_by_its_line(tmp_path, old, new, expected):
     with pytest.raises(InputError, match=f"conf: {expected}"):
-        config.load(str(put(tmp_path / "conf", SETTINGS.replace(old, new).encode())))
+        config.parse(str(put(tmp_path / "conf", SETTINGS.replace(old, new).encode())))
 
 
 def test_settings_that_are_missing_or_open_to_others_stop_a_hook(root):

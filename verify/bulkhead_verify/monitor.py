@@ -46,6 +46,10 @@ class Monitor:
         self._dump.unlink()  # ext4 writes a file out at once if it is truncated and refilled.
         return content
 
+    def dump_core(self, path: Path) -> None:
+        """Write the guest's memory as an ELF core file, which drgn and crash read."""
+        self._execute("dump-guest-memory", paging=False, protocol=f"file:{path}")
+
     def _execute(self, command: str, **arguments: object) -> Any:
         if not self._negotiated:
             self._negotiated = True
