@@ -85,6 +85,11 @@ def test_a_module_cut_anywhere_is_refused(tmp_path, suffix):
             bulkhead_rewrite.audit(path)
 
 
+def test_an_object_with_nothing_in_it_is_clean(tmp_path):
+    result = bulkhead_rewrite.rewrite(put(tmp_path / "empty.o", assembled("")), dry_run=True)
+    assert [(file.changed, file.after.findings) for file in result.files] == [(False, ())]
+
+
 def test_a_module_with_a_damaged_byte_is_handled_or_refused(tmp_path):
     original, rng, refused = module(f"call elsewhere; {HIDDEN_WRMSR}"), random.Random(0), 0
     for offset in range(len(original)):

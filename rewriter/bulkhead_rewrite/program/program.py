@@ -119,7 +119,7 @@ class Program:
     def gather(self, addresses: Addresses, start: int, stop: int) -> CellMatrix:
         """For each address, a row with the stored bytes from `start` to `stop` relative to it."""
         index = np.maximum(np.searchsorted(self._starts, addresses, "right") - 1, 0)
-        shifts = np.array([region.section.offset - region.start for region in self.regions])
+        shifts = np.array([r.section.offset - r.start for r in self.regions], np.int64)
         offsets = np.clip(addresses + shifts[index] + start, 0, len(self.file_bytes) - stop + start)
         windows = np.lib.stride_tricks.sliding_window_view(self.file_bytes, stop - start)
         return np.asarray(windows[offsets], np.uint16)
