@@ -72,7 +72,7 @@ def test_every_decoder_counts_what_it_unpacks(tmp_path, monkeypatch, packer):
 
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_many_small_bombs_share_one_limit(tmp_path, monkeypatch, jobs):
-    monkeypatch.setattr(limits, "BASE_ALLOWANCE", 8 * MIB)
+    monkeypatch.setattr(limits, "BASE_ALLOWANCE", 16 * MIB)
     small = piped(["xz"], module(CLEAN) + bytes(MIB))
 
     def audit(count):
@@ -83,6 +83,14 @@ def test_many_small_bombs_share_one_limit(tmp_path, monkeypatch, jobs):
     assert audit(4).exit_status() == 0
     (error,) = audit(40).errors
     assert error.path == str(tmp_path / "image") and "over the limit" in error.reason
+
+
+@pytest.mark.parametrize("cut", [None, -3])
+def test_bombs_that_are_no_code_or_are_damaged_count_too(tmp_path, cut):
+    stream = zstd_bomb(b"text", 30 * MIB)[:cut] + b"\xff" * 3
+    entries = b"".join(cpio_entry(b"%d" % n, stream) for n in range(5000))
+    path = put(tmp_path / "image", piped(["zstd"], entries + CPIO_TRAILER))
+    assert "over the limit" in error_line("audit", path, "-j", 1, preexec_fn=confined)
 
 
 def test_a_dictionary_that_would_fill_memory_is_refused(tmp_path):

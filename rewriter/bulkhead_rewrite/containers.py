@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import struct
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Protocol
@@ -12,10 +11,10 @@ from typing import TYPE_CHECKING, Protocol
 from .errors import InputError
 from .formats import compression, module_signature, pe
 from .formats.bzimage import BzImage, is_bzimage
+from .limits import Allowance, OverLimit
 
 if TYPE_CHECKING:
     from .extents import Data
-    from .limits import Allowance
     from .signing import Signer
 
 ELF_MAGIC = b"\x7fELF"
@@ -165,15 +164,20 @@ def unwrap(data: bytes, allowance: Allowance | None = None) -> Unwrapped:
     return Unwrapped(inner.elf, (*inner.layers, _Compressed(codec)))
 
 
-def content_head(data: Data) -> bytes:
+def content_head(data: Data, allowance: Allowance | None = None) -> bytes:
     """How the content begins, compressed or not, without reading all of a large file."""
     head = data[:HEAD_SIZE]
     if codec := compression.module_codec(head):
-        return codec.peek(data, HEAD_SIZE)
+        return codec.peek(data, HEAD_SIZE, allowance)
     if decoder := compression.archive_codec(head):  # of these, only an initramfs is opened
-        with suppress(InputError):
-            if CPIO_START.match(content := decoder.peek(data, HEAD_SIZE)):
-                return content
+        try:
+            content = decoder.peek(data, HEAD_SIZE, allowance)
+        except OverLimit:
+            raise
+        except InputError:  # these magic numbers are short, and other files start with them too
+            return head
+        if CPIO_START.match(content):
+            return content
     return head
 
 

@@ -12,7 +12,7 @@ from . import containers
 from .containers import ArchiveKind
 from .errors import InputError, NotKernelCode
 from .extents import Extent
-from .limits import LARGEST_FILE, Allowance
+from .limits import LARGEST_FILE, Allowance, OverLimit
 from .results import Skipped
 
 Result = TypeVar("Result")
@@ -171,9 +171,9 @@ def examine(
     with blaming(source.path), source.open() as content:
         initramfs = any(NAMED_LIKE_INITRAMFS.fullmatch(os.path.basename(p)) for p in source.paths)
         try:
-            head = containers.content_head(content)
+            head = containers.content_head(content, source.allowance())
         except InputError as error:
-            if source.must_be_code or initramfs:
+            if source.must_be_code or initramfs or isinstance(error, OverLimit):
                 raise
             return Skipped(source.path, error.problem)
         if not containers.is_code(head):

@@ -15,6 +15,10 @@ DEEPEST_NESTING = 5
 WAY_OUT = "if you trust it, unpack it yourself and give its contents"
 
 
+class OverLimit(InputError):
+    """It ends the work on a whole archive, where other damage might be passed over."""
+
+
 class Allowance:
     """What a file on disk may still unpack to, shared by all that is nested in it.
 
@@ -41,5 +45,5 @@ class Allowance:
         if depth > DEEPEST_NESTING:
             raise self._exceeded(f"its archives nest more than {DEEPEST_NESTING} deep")
 
-    def _exceeded(self, detail: str) -> InputError:
-        return InputError(f"over the limit: {detail}; {WAY_OUT}", self._path)
+    def _exceeded(self, detail: str) -> OverLimit:
+        return OverLimit(f"over the limit: {detail}; {WAY_OUT}", self._path)

@@ -64,8 +64,7 @@ class Workspace:
     def unpack(self, codec: Decoder, data: Extent) -> tuple[Extent, int]:
         """The content of the stream that `data` starts with, and that stream's length."""
         start, length = self._file.tell(), 0
-        for piece, end in codec.pieces(data):
-            self.allowance.spend(len(piece))
+        for piece, end in codec.pieces(data, self.allowance):
             if piece:
                 self.store([piece])
             length = end or 0

@@ -64,7 +64,7 @@ class Tar:
         for member, new in changes.items():
             file = self._files[member]
             header = bytearray(self._data[file.header : file.body.start])
-            header[SIZE] = b"%011o\0" % len(new)
+            header[SIZE] = _size_field(len(new))
             header[CHECKSUM] = b"%06o\0 " % _checksum(bytes(header))
             span = range(file.header, _aligned(file.body.stop))
             edits.append((span, [bytes(header), new, bytes(-len(new) % BLOCK)]))
@@ -104,6 +104,10 @@ def _number(field: bytes) -> int | None:
         return int.from_bytes(field[1:], "big")
     match = re.fullmatch(rb" *([0-7]*)[ \0]*", field)
     return int(match[1] or b"0", 8) if match else None
+
+
+def _size_field(size: int) -> bytes:
+    return b"%011o\0" % size if size < 8**11 else b"\x80" + size.to_bytes(11, "big")
 
 
 def _checksum(header: bytes) -> int:

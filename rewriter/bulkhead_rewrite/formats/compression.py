@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 from ..errors import InputError
 from ..extents import Data
-from ..limits import LARGEST_FILE, MIB, Allowance
+from ..limits import LARGEST_FILE, MIB, Allowance, OverLimit
 
 LZMA_MEMORY = 256 * MIB  # a stream states its dictionary's size; `xz -9` asks for a quarter of this
+COST_OF_DAMAGE = 8 * MIB  # a decoder that fails does not tell how much it had unpacked
 LZO_MAGIC = b"\x89LZO"
 
 
@@ -22,10 +23,8 @@ class Decoder(ABC):
         self, data: bytes, limit: int = LARGEST_FILE, allowance: Allowance | None = None
     ) -> tuple[bytes, bytes]:
         """The content of the first stream in `data`, and the bytes that follow that stream."""
-        allowance = allowance or Allowance(len(data))
         pieces, size, rest = [], 0, b""
-        for piece, end in self.pieces(data):
-            allowance.spend(len(piece))
+        for piece, end in self.pieces(data, allowance):
             pieces.append(piece)
             size += len(piece)
             if size > limit:
@@ -34,18 +33,31 @@ class Decoder(ABC):
                 rest = data[end:]
         return b"".join(pieces), rest
 
-    def peek(self, data: Data, size: int) -> bytes:
+    def peek(self, data: Data, size: int, allowance: Allowance | None = None) -> bytes:
         """The first `size` bytes of the content, without unpacking the rest."""
         head = b""
-        for piece, _ in self.pieces(data):
+        for piece, _ in self.pieces(data, allowance):
             head += piece[:size]
             if len(head) >= size:
                 break
         return head[:size]
 
-    @abstractmethod
-    def pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
+    def pieces(self, data: Data, allowance: Allowance | None) -> Iterator[tuple[bytes, int | None]]:
         """The content piece by piece; with the last piece, the offset where the stream ends."""
+        allowance = allowance or Allowance(len(data))
+        allowance.spend(0)  # once it is used up, no further stream is even begun
+        try:
+            for piece, end in self._pieces(data):
+                allowance.spend(len(piece))
+                yield piece, end
+        except OverLimit:
+            raise
+        except InputError:
+            allowance.spend(COST_OF_DAMAGE)
+            raise
+
+    @abstractmethod
+    def _pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]: ...
 
     def _damaged(self, detail: object) -> InputError:
         return InputError(f"the {self.name} stream is damaged ({detail}); fetch or build it again")
@@ -74,7 +86,7 @@ class _Fed(Decoder):
     def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
         """A fresh decoder, and what it raises on bad data."""
 
-    def pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
+    def _pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
         decoder, bad_data = self._decoder()
         for start in range(0, len(data), self.feed_size):
             feed = data[start : start + self.feed_size]
@@ -218,7 +230,7 @@ class _LegacyLz4(Codec):
         )
         return len(block).to_bytes(4, "little") + block
 
-    def pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
+    def _pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
         import lz4.block
 
         position = 0
