@@ -56,7 +56,8 @@ def test_a_rewrite_shows_before_and_after_and_its_code_on_demand(view, tree):
     assert texts(page, "h1") == ["REWRITTEN tree"]
     assert texts(page, ".tiles > div") == ["Hidden 40 → 0", "Intended 1 → 0", "In a gate 0 → 1"]
     assert texts(page, "tbody code, tbody .number") == ["wrmsr", "40", "0", "lidt", "1", "1"]
-    assert texts(page, ".file > summary") == ["tree/many.ko 40 0", "tree/one.ko 1 1"]
+    assert texts(page, ".file > summary") == ["many.ko 40 0", "one.ko 1 1"]
+    assert texts(page, ".heads") == ["File, in tree/ Before After"]
     assert page.locator("pre:visible").count() == 0
 
     page.locator(".mosaic a.unintended").click()

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from ..results import AuditResult
 
 SUMMARY = "list the privileged sequences, intended or hidden"
-ARCHIVES = "an initramfs, a .deb, an .rpm or a unified kernel image"
 OPTIONAL_FAILURES = ("gate", "allowed", "stale")
 
 EXAMPLES = f"""\
@@ -35,7 +34,7 @@ def parser() -> options.Parser:
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
     add = parser.add_argument
-    add("inputs", metavar="INPUT", nargs="+", help=f"{options.INPUT_HELP}; or {ARCHIVES}")
+    add("inputs", metavar="INPUT", nargs="+", help=options.INPUT_HELP)
     parser.add_list("--only", "PATTERN", "look for these patterns alone, such as wrmsr,mov-cr")
     add(
         "--format",

@@ -1,6 +1,7 @@
 """The files and their findings. Each opens on a click, down to its disassembly."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from xml.etree.ElementTree import Element
 
 from ...findings import Finding
@@ -21,14 +22,16 @@ def files(page: Page, shown: Sequence[File], anchors: Mapping[str, str]) -> Iter
     hint = "Filter by file, symbol, pattern or instruction"
     yield element("input", type="search", id="filter", placeholder=hint, aria_label=hint, hidden="")
     heads = (element("span", stage, class_="count") for stage in page.stages)
-    yield element("div", element("span", "File", class_="path"), *heads, class_="heads")
+    root = _common_directory(shown)
+    where = element("span", f"File, in {root}" if root else "File", class_="path")
+    yield element("div", where, *heads, class_="heads")
     longest = max(tally.total() for file in shown for tally in file.tallies)
     is_short = sum(len(file.items) for file in shown) <= _SHORT
     for file in shown:
         targets = anchors_of(file, anchors[file.path])
         yield element(
             "details",
-            _summary(file, longest),
+            _summary(file, root, longest),
             element("p", element("small", f"{file.format}, SHA-256 {file.sha256}")),
             charts.sections(file, targets) if len(page.files) > 1 else None,
             *(_item(item, targets[item.finding]) for item in file.items),
@@ -38,8 +41,13 @@ def files(page: Page, shown: Sequence[File], anchors: Mapping[str, str]) -> Iter
         )
 
 
-def _summary(file: File, longest: int) -> Element:
-    directory, slash, name = file.path.rpartition("/")
+def _common_directory(files: Sequence[File]) -> str:
+    levels = zip(*(file.path.split("/")[:-1] for file in files), strict=False)
+    return "".join(f"{names[0]}/" for names in takewhile(lambda n: len(set(n)) == 1, levels))
+
+
+def _summary(file: File, root: str, longest: int) -> Element:
+    directory, slash, name = file.path.removeprefix(root).rpartition("/")
     path = element("span", element("small", directory + slash), element("b", name), class_="path")
     counts = (
         element(
