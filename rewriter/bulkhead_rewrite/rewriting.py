@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from . import engine, inputs, outputs, parallel
-from .containers import Unwrapped
+from .containers import ArchiveKind, Unwrapped
 from .errors import InputError
+from .extents import Data
 from .findings import Settings
 from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
 from .settings import choose
 
 if TYPE_CHECKING:
+    from .cache import Cache
     from .signing import Signer
 
     StrPath = str | os.PathLike[str]
+    _Stage = Callable[[inputs.Source, Data], None]
 
 
 def rewrite(
@@ -31,10 +34,15 @@ def rewrite(
     gates: bool = True,
     sign_key: StrPath | None = None,
     sign_cert: StrPath | None = None,
+    sign_command: str | None = None,
     unsigned: bool = False,
     profiles: Sequence[str] = ("default",),
     kernel: StrPath | None = None,
     builtin_allow: bool = True,
+    excerpts: bool = False,
+    select: Callable[[str], bool] | None = None,
+    cache: StrPath | None = None,
+    cache_size: int | None = None,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
 ) -> RewriteResult:
@@ -45,9 +53,15 @@ def rewrite(
     """
     if in_place and output is not None:
         raise InputError("-o and --in-place exclude each other; give one")
-    settings = choose(profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel)
-    job = _Job(settings, _signer(sign_key, sign_cert, unsigned), unsigned, dry_run)
+    settings = choose(
+        profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts
+    )
+    job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
+    if in_place and not dry_run and outputs.remove_leftovers(found):
+        found = inputs.find(found.root.path)
+    if select:
+        found = replace(found, sources=tuple(s for s in found.sources if any(map(select, s.paths))))
     if in_place:
         destination = found.root.path
     elif output is None:
@@ -55,24 +69,13 @@ def rewrite(
     else:
         destination = os.fspath(output)
 
-    files: list[FileRewrite] = []
-    skipped = list(found.skipped)
     with (
+        _with_cache(job, cache, cache_size) as job,
         _output(found, destination, in_place, dry_run) as staging,
-        closing(parallel.each(job.run, found.sources, jobs, progress)) as outcomes,
     ):
-        for source, outcome in outcomes:
-            if isinstance(outcome, InputError):
-                raise outcome
-            if isinstance(outcome, Skipped):
-                skipped += [replace(outcome, path=name) for name in source.paths]
-            elif outcome is not None:
-                file, new_bytes = outcome
-                files += [replace(file, path=name) for name in source.paths]
-                skipped += [Skipped(name, gap) for name in source.paths for gap in file.after.gaps]
-                if new_bytes is not None:
-                    staging.stage(source, new_bytes)
-        if not files:
+        tour = _Tour(job, jobs, progress, list(found.skipped))
+        tour.visit(found.sources, staging.stage)
+        if not tour.files:
             raise found.nothing_found()
 
         result = RewriteResult(
@@ -81,8 +84,8 @@ def rewrite(
             profiles=tuple(settings.patterns.profiles),
             gates=gates,
             dry_run=dry_run,
-            files=tuple(sorted(files, key=lambda file: file.path)),
-            skipped=tuple(sorted(skipped)),
+            files=tuple(sorted(tour.files, key=lambda file: file.path)),
+            skipped=tuple(sorted(tour.skipped)),
             builtin_allow=builtin_allow,
             kernel=settings.kernel.release if settings.kernel else None,
         )
@@ -91,19 +94,76 @@ def rewrite(
     return result
 
 
+@dataclass
+class _Tour:
+    """Takes a job through files and into archives, and gathers the results."""
+
+    job: _Job
+    jobs: int | None
+    progress: parallel.Progress | None
+    skipped: list[Skipped]
+    files: list[FileRewrite] = field(default_factory=list)
+
+    def visit(self, sources: Sequence[inputs.Source], stage: _Stage) -> None:
+        archives = {}
+        with closing(parallel.each(self.job.run, sources, self.jobs, self.progress)) as outcomes:
+            for source, outcome in outcomes:
+                if isinstance(outcome, ArchiveKind):
+                    archives[source] = outcome
+                elif isinstance(outcome, InputError | Skipped):
+                    self._pass_over(source, outcome)
+                elif outcome is not None:
+                    file, new_bytes = outcome
+                    for path in source.paths:
+                        self.files.append(replace(file, path=path))
+                        self.skipped += [Skipped(path, gap) for gap in file.after.gaps]
+                    if new_bytes is not None:
+                        stage(source, new_bytes)
+        for source in filter(archives.__contains__, sources):
+            self._visit_archive(source, archives[source], stage)
+
+    def _visit_archive(self, source: inputs.Source, kind: ArchiveKind, stage: _Stage) -> None:
+        from .archives import nesting
+
+        known = len(self.files)
+        with nesting.opened(source, kind, parallel.cores(self.jobs)) as inside:
+            if inside.remedy and any(map(inputs.may_hold_code, inside.sources)):
+                problem = f"this {kind.value} can be audited but not rewritten; {inside.remedy}"
+                raise InputError(problem, source.path)
+            self.skipped += inside.skipped
+            self.visit(inside.sources, inside.stage)
+            if len(self.files) == known:
+                self._pass_over(source, nesting.without_code(source, kind))
+            elif inside.changed and not any(file.refusals for file in self.files):
+                stage(source, inside.rebuilt())
+
+    def _pass_over(self, source: inputs.Source, why: InputError | Skipped) -> None:
+        if isinstance(why, InputError):
+            raise why
+        self.skipped += [replace(why, path=path) for path in source.paths]
+
+
 @dataclass(frozen=True)
 class _Job:
-    """What is done to each file. It writes nothing, so that a worker can be killed at any time."""
+    """What is done to each file. It writes no output, so a worker can be killed at any time."""
 
     settings: Settings
     signer: Signer | None
     unsigned: bool
     dry_run: bool
+    cache: Cache | None = None
 
-    def run(self, source: inputs.Source) -> tuple[FileRewrite, bytes | None] | Skipped | None:
+    def run(
+        self, source: inputs.Source
+    ) -> tuple[FileRewrite, bytes | None] | ArchiveKind | Skipped | None:
         return inputs.examine(source, lambda data, code: self._rewrite(source.path, data, code))
 
     def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
+        if self.cache:
+            return self.cache.through(path, data, lambda: self._edit(path, data, code))
+        return self._edit(path, data, code)
+
+    def _edit(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
         edited = engine.rewrite_elf(code.elf, self.settings)
         must_change = bool(edited.refusals) or edited.output != code.elf
         signature = self._fate_of_signature(code, must_change)
@@ -145,16 +205,28 @@ class _Job:
         )
 
 
-def _signer(key: StrPath | None, certificate: StrPath | None, unsigned: bool) -> Signer | None:
-    if key is None and certificate is None:
+def _signer(
+    key: StrPath | None, command: str | None, certificate: StrPath | None, unsigned: bool
+) -> Signer | None:
+    if key is None and command is None and certificate is None:
         return None
     if unsigned:
-        raise InputError("--unsigned excludes --sign-key and --sign-cert; give one or the other")
-    if key is None or certificate is None:
-        raise InputError("--sign-key and --sign-cert go together; give both")
+        raise InputError("--unsigned excludes the --sign options; give one or the other")
     from .signing import Signer
 
-    return Signer.load(os.fspath(key), os.fspath(certificate))
+    return Signer.choose(key, command, certificate)
+
+
+@contextmanager
+def _with_cache(job: _Job, directory: StrPath | None, size: int | None) -> Iterator[_Job]:
+    if directory is None or job.dry_run:
+        yield job
+        return
+    from .cache import opened
+
+    signing = job.signer.identity if job.signer else f"unsigned={job.unsigned}"
+    with opened(os.fspath(directory), size, job.settings, signing) as cache:
+        yield replace(job, cache=cache)
 
 
 def _output(found: inputs.Input, destination: str, in_place: bool, dry_run: bool) -> outputs.Output:

@@ -18,6 +18,33 @@ def vmlinux() -> Path:
     return _built() / "vmlinux.pristine"
 
 
+def bzimage() -> Path:
+    """The same kernel, packed, with an EFI stub. Shared too."""
+    return _built() / "bzImage.pristine"
+
+
+def headers() -> Path:
+    """The build's output directory, to build external modules against. Change nothing in it."""
+    return _built()
+
+
+def release() -> str:
+    return (_built() / "include/config/kernel.release").read_text().strip()
+
+
+def build_module(source: Path, directory: Path) -> Path:
+    """Build a copy of `source` in the new `directory`, and return its one .ko, unsigned."""
+    shutil.copytree(source, directory)
+    kbuild.make(_built(), f"M={directory}", "modules")
+    (module,) = directory.glob("*.ko")
+    return module
+
+
+def signing_key() -> Path:
+    """The private key and certificate that the build made, and that the kernel trusts."""
+    return _built() / "certs/signing_key.pem"
+
+
 @contextmanager
 def build_tree():
     """The build's output directory for the caller alone, its vmlinux as the linker left it.
@@ -34,7 +61,9 @@ def _built() -> Path:
     def compile_into(tree):
         kbuild.make(_source(), f"O={tree}", "tinyconfig")
         _apply_fragment(tree)
+        kbuild.make(tree, "modules")
         kbuild.make(tree, "bzImage")
+        shutil.copy(tree / "arch/x86/boot/bzImage", tree / "bzImage.pristine")
         shutil.copy(tree / "vmlinux", tree / "vmlinux.pristine")
 
     digest = hashlib.sha256(FRAGMENT.read_bytes()).hexdigest()[:12]

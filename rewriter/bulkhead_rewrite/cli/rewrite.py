@@ -30,18 +30,26 @@ def parser() -> options.Parser:
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
-    add("--sign-key", metavar="KEY", help="sign what changes with this PEM private key")
-    add("--sign-cert", metavar="CERT", help="the key's X.509 certificate, PEM or DER")
-    add("--unsigned", action="store_true", help="drop the signatures of files that change")
-    add("--report", metavar="FILE", type=options.path, help="record every edit as JSON")
+    add_signing_options(parser)
+    add("--cache", metavar="DIR", type=options.path, help="keep results there, and use them again")
+    add("--report", metavar="FILE", type=options.path, help="record every edit, as JSON or .html")
     parser.add_shared_options()
     return parser
 
 
+def add_signing_options(parser: options.Parser) -> None:
+    add = parser.add_argument
+    add("--sign-key", metavar="KEY", help="sign what changes with this PEM file or PKCS#11 URI")
+    add("--sign-command", metavar="COMMAND", help="or with this command, given a file's name")
+    add("--sign-cert", metavar="CERT", help="the key's X.509 certificate, PEM or DER")
+    add("--unsigned", action="store_true", help="drop the signatures of files that change")
+
+
 def run(arguments: argparse.Namespace) -> int:
     from .. import outputs, rewriting
-    from ..reports import rewrite_json, rewrite_text
+    from ..reports import render_rewrite, rewrite_text
 
+    is_html = (arguments.report or "").lower().endswith((".html", ".htm"))
     if arguments.report is not None:
         output = arguments.output or outputs.default_destination(arguments.input)
         options.check_report_path(arguments.report, [arguments.input, output])
@@ -55,15 +63,20 @@ def run(arguments: argparse.Namespace) -> int:
             gates=not arguments.no_gates,
             sign_key=arguments.sign_key,
             sign_cert=arguments.sign_cert,
+            sign_command=arguments.sign_command,
             unsigned=arguments.unsigned,
             profiles=options.profiles(arguments),
             kernel=arguments.kernel,
             builtin_allow=not arguments.no_builtin_allow,
+            cache=arguments.cache,
+            excerpts=is_html,
             jobs=arguments.jobs,
             progress=progress,
         )
     if arguments.report is not None:
-        outputs.write_document(arguments.report, rewrite_json.render(result))
+        outputs.write_document(
+            arguments.report, render_rewrite("html" if is_html else "json", result)
+        )
     for line in rewrite_text.refusals(result):
         terminal.complain(line)
     terminal.show(rewrite_text.render(result))

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,11 +157,15 @@ class Elf:
         headers = list(SECTION_HEADER.iter_unpack(table))
         start, size = headers[self.names_index][4:6]
         self._need(start, size, "the section name table")
-        names, file_size = self.data[start : start + size], len(self.data)
+        names, end = self.data[start : start + size], FILE_HEADER.size
         sections = [Section._make((i, string_at(names, h[0]), *h)) for i, h in enumerate(headers)]
-        for section in sections:
-            if section.offset + section.size > file_size and section.stored_size:
-                self._need(section.offset, section.size, f"section {section.name}")
+        for section in sorted(sections[1:], key=attrgetter("offset")):
+            if section.size and section.type != SHT_NOBITS:
+                is_apart, end = section.offset >= end, section.offset + section.size
+                if end > len(self.data):
+                    self._need(section.offset, section.size, f"section {section.name}")
+                if not is_apart:  # shared bytes would also let a small file be endless work
+                    raise InputError(f"section {section.name} overlaps another; {_GET_A_COPY}")
         return tuple(sections)
 
     def _need(self, offset: int, size: int, what: str) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +53,8 @@ class Fixup:
         return bool(file.sections[self.section].flags & elf.SHF_RELA_LIVEPATCH)
 
 
-class Fixups(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Fixups:
     """Many of them as parallel columns, by address."""
 
     address: Addresses
@@ -65,6 +66,9 @@ class Fixups(NamedTuple):
     position: Addresses  # among the rows of all `listings`
     listings: Sequence[Section] = ()
     first_positions: Sequence[int] = ()  # of each listing
+
+    def __len__(self) -> int:
+        return len(self.address)
 
     def at(self, index: int) -> Fixup:
         section, row = 0, self.position.item(index)

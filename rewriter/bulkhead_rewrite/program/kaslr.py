@@ -6,7 +6,7 @@ relocations, from which arch/x86/tools/relocs.c derives that list.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -77,4 +77,4 @@ def derive_slides(file: Elf, fixups: Fixups) -> Fixups:
     is_constant = (shndx == elf.SHN_ABS) & ~((value < 0) & (value >= _KERNEL_MAP))
     stays = (is_per_cpu | is_constant | (shndx == elf.SHN_UNDEF))[fixups.records["symbol"]]
     inverse = is_per_cpu[fixups.records["symbol"]]
-    return fixups._replace(slide=np.where(fixups.relative, -inverse.astype(int), ~stays))
+    return replace(fixups, slide=np.where(fixups.relative, -inverse.astype(int), ~stays))

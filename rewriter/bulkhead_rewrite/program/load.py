@@ -30,6 +30,7 @@ NO_EXPORTS = "no {} section, so --kernel cannot resolve what modules import from
 _FREED_FROM_IMAGE = (".altinstr_", ".exit.")
 _LOADED_OR_CODE = elf.SHF_ALLOC | elf.SHF_EXECINSTR
 _KERNEL_MAP = -(1 << 31)
+_ADDRESS_BITS = 56  # with five levels of page tables, less the sign
 
 
 def load(data: bytes, host: Host | None = None, sizes: Mapping[int, int] | None = None) -> Program:
@@ -71,6 +72,9 @@ def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Prog
 def _load_image(file: Elf) -> Program:
     sections = sorted(_with_bytes(file), key=lambda section: section.address)
     regions = [_region(s, s.address, (".init", *_FREED_FROM_IMAGE)) for s in sections]
+    for region in regions:
+        if abs(region.start) >> _ADDRESS_BITS:
+            raise InputError(f"{region.section.name} has an impossible address; get a fresh copy")
     for first, second in pairwise(regions):
         if first.end > second.start:
             names = f"{first.section.name} and {second.section.name}"
@@ -79,7 +83,7 @@ def _load_image(file: Elf) -> Program:
     symbols = _image_symbols(file, values)
     kaslr_list = kaslr.read_list(file)
     fixups = _code_fixups(file, regions, values)
-    has_relocations = bool(len(fixups.address))
+    has_relocations = bool(fixups)
     if kaslr_list and has_relocations:
         raise InputError("has both relocation sections and a KASLR list; give the plain vmlinux")
     if kaslr_list:

@@ -127,7 +127,7 @@ class Program:
     def rel32_targets(self, fields: Addresses) -> Addresses:
         """Where displacements lead that end their instruction; NOWHERE if out of this file."""
         targets: Addresses = fields + self.integers_at(fields, 4)
-        if self.is_image or not len(self.fixups.address):
+        if self.is_image or not self.fixups:
             return targets + 4
         rows, is_relocated = self.fixups.find(fields)
         np.copyto(targets, self.fixups.target.take(rows), where=is_relocated)

@@ -133,7 +133,7 @@ class Suspects:
     def _relocated_fields(self) -> list[int]:
         """Also counts the fields that depend on where the code is loaded."""
         fixups, placement = self.program.fixups, self.program.placement
-        self.unresolved_fields = len(fixups.address)
+        self.unresolved_fields = len(fixups)
         rows = placement.foreseeable(fixups.address, fixups.target)
         if not len(rows):
             return []

@@ -120,7 +120,7 @@ class Table:
             stored = self.rows[:, pointer.offset : pointer.offset + pointer.size]
             values = stored.view(f"<i{pointer.size}")[:, 0].astype(np.int64)
             return np.where(values == 0, NOWHERE, fields + values) if pointer.relative else values
-        if not len(pointers.address):
+        if not pointers:
             return np.full_like(fields, NOWHERE)
         rows, is_filled = pointers.find(fields)
         is_filled &= pointers.relative.take(rows) == pointer.relative
