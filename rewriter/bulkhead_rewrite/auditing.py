@@ -1,6 +1,5 @@
 """Audit files, directories and archives."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -9,6 +8,7 @@ from functools import partial
 
 from . import engine, inputs, parallel
 from .containers import ArchiveKind, Unwrapped
+from .digest import sha256_later
 from .errors import InputError
 from .findings import Settings
 from .results import AuditResult, FileAudit, Skipped
@@ -112,7 +112,8 @@ class _Survey:
     def _record(self, source: inputs.Source, outcome: FileAudit | Skipped | InputError) -> bool:
         for path in source.paths:
             if isinstance(outcome, FileAudit):
-                self.files[path, outcome.sha256] = replace(outcome, path=path)
+                named = outcome if outcome.path == path else replace(outcome, path=path)
+                self.files[path, outcome.sha256] = named
                 self.skipped.update(Skipped(path, gap) for gap in outcome.scan.gaps)
             elif isinstance(outcome, Skipped):
                 self.skipped.add(replace(outcome, path=path))
@@ -126,9 +127,9 @@ def _audit_file(
     source: inputs.Source, settings: Settings
 ) -> FileAudit | ArchiveKind | Skipped | None:
     def scan(data: bytes, code: Unwrapped) -> FileAudit:
-        sha256 = hashlib.sha256(data).hexdigest()
+        sha256 = sha256_later(data)
         result = engine.audit_elf(code.elf, settings)
-        return FileAudit(source.path, sha256, code.format, code.signed, result)
+        return FileAudit(source.path, sha256(), code.format, code.signed, result)
 
     return inputs.examine(source, scan)
 

@@ -148,11 +148,12 @@ class Unwrapped:
         return elf
 
 
-def unwrap(data: bytes, allowance: Allowance | None = None) -> Unwrapped:
+def unwrap(data: bytes, allowance: Allowance | None = None, head: bytes = b"") -> Unwrapped:
+    """`head` is from `content_head`, if the caller has it."""
     codec = compression.module_codec(data)
     if codec is None:
         return _unwrap_plain(data, allowance)
-    if not is_code(head := codec.peek(data, HEAD_SIZE)):
+    if not is_code(head := head or codec.peek(data, HEAD_SIZE)):
         raise _unrecognised(head)
     content, rest = codec.decompress(data, allowance=allowance)
     if rest.strip(b"\0"):

@@ -91,6 +91,7 @@ def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _O
             change.end - change.start,
             change.name or program.describe(change.start),
             sum(end - start for start, end in change.added),
+            change.jumps,
         )
         for change in sorted(planned.changes, key=lambda change: change.start)
     )
@@ -98,6 +99,7 @@ def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _O
     output = (
         emit(draft, planned.changes, annotate, reserved) if edits or reserved else program.elf.data
     )
+    draft.journal.clear()  # it refers back to the draft, which would keep the file in memory
     causes = {_place(program, address): cause for address, cause in planned.causes.items()}
     return _Outcome(output, edits, causes)
 

@@ -87,6 +87,7 @@ class Edit:
     size: int
     symbol: str
     added_bytes: int
+    jumps: int = 0  # the most that it adds to one pass through the code, those in a gate aside
 
 
 @dataclass(frozen=True)

@@ -201,7 +201,7 @@ def _examine_code(
     may_be_other = source.packed and not source.must_be_code and head.startswith(b"\x7fELF")
     if may_be_other and not containers.may_be_kernel_elf(head):
         return None
-    code = containers.unwrap(data, source.allowance())
+    code = containers.unwrap(data, source.allowance(), head)
     if may_be_other and containers.is_plain_object(code.elf):
         return None
     try:

@@ -24,6 +24,10 @@ Result = TypeVar("Result")
 Progress = Callable[[int, int], None]
 """Told how many files are done, and how many there are."""
 
+# A round trip to a worker costs as much as auditing a small module, so those go in batches.
+_BATCH_BYTES = 512 << 10
+_BATCHES_PER_WORKER = 16  # at least, so that all finish together
+
 
 class Crash(Exception):
     """A failure of our own rather than of the input, with the file that set it off."""
@@ -92,13 +96,13 @@ def _in_workers(
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
     processes = []
-    waiting: Iterator[int] = iter(range(len(queue)))
-    running: dict[Connection, int] = {}
+    waiting = _batches(queue, len(queue) // (count * _BATCHES_PER_WORKER))
+    running: dict[Connection, range] = {}
 
     def hand_out(pipe: Connection) -> None:
-        if (index := next(waiting, None)) is not None:
-            running[pipe] = index
-            pipe.send(index)
+        if batch := next(waiting, None):
+            running[pipe] = batch
+            pipe.send(batch)
 
     try:
         for _ in range(count):
@@ -110,28 +114,37 @@ def _in_workers(
             theirs.close()
             hand_out(ours)
         advance(0)  # only now, since a progress display starts a thread, which must not be forked
-        for done in range(1, len(queue) + 1):
+        done = 0
+        while running:
             ready = wait(list(running))
             pipe = next(pipe for pipe in running if pipe in ready)
-            index = running.pop(pipe)
+            batch = running.pop(pipe)
             try:
-                result = pipe.recv()
+                results = pipe.recv()
             except (EOFError, OSError):
+                others = f" and {len(batch) - 1} other files" if len(batch) > 1 else ""
                 raise InputError(
-                    "the process working on it was killed; if memory ran out, lower -j",
-                    queue[index].path,
+                    f"the process working on it{others} was killed; if memory ran out, lower -j",
+                    queue[batch.start].path,
                 ) from None
-            if isinstance(result, Crash):
-                raise result
+            if isinstance(results, Crash):
+                raise results
             hand_out(pipe)
-            advance(done)
-            yield index, result
+            advance(done := done + len(batch))
+            yield from zip(batch, results, strict=True)
     finally:
         for process in processes:
             process.kill()
             process.join()
         for pipe in pipes:
             pipe.close()
+
+
+def _batches(queue: Sequence[Source], most_files: int) -> Iterator[range]:
+    start = 0
+    while start < len(queue):  # the first of each batch is its largest
+        files = min(_BATCH_BYTES // max(queue[start].size, 1), most_files, len(queue) - start)
+        yield range(start, start := start + max(files, 1))
 
 
 def _serve(attempt: Callable[[int], object], pipe: Connection, inherited: list[Connection]) -> None:
@@ -142,7 +155,7 @@ def _serve(attempt: Callable[[int], object], pipe: Connection, inherited: list[C
     try:
         while True:
             try:
-                pipe.send(attempt(pipe.recv()))
+                pipe.send([attempt(index) for index in pipe.recv()])
             except Crash as crash:
                 pipe.send(crash)
     except (EOFError, OSError):

@@ -6,6 +6,7 @@ The edits to alternatives, `relocate` and `outline`, are in test_kernel_tables.p
 import pytest
 
 from bulkhead_rewrite.errors import InputError
+from bulkhead_rewrite.plan import in_place, planner, veneers
 from support import judge
 from support.loader import Memory
 from support.miniature import function, image, module
@@ -34,13 +35,29 @@ def test_the_cheapest_strategy_is_chosen(build, source, strategy):
     data = build(source)
     result = judge.rewrite_and_run(data)
     (edit,) = result.edits
-    assert edit.strategy == strategy
+    assert (edit.strategy, edit.jumps) == (strategy, {"veneer": 1, "detour": 2}.get(strategy, 0))
     assert bool(edit.added_bytes) == (strategy in ("veneer", "detour"))
     ((start, old),), new = Memory(data).code(), Memory(result.output)
     changed = [
         at for at, byte in enumerate(old) if byte != 0xCC and new.read(start + at, 1)[0] != byte
     ]
     assert edit.offset <= changed[0] <= changed[-1] < edit.offset + edit.size
+
+
+@pytest.mark.parametrize(
+    ("source", "cheapest"),
+    [
+        (function("mov 0x30(%rdi,%rcx), %eax; " + FILL), in_place.reencodings),
+        (function(f"{HIDDEN}; .nops 8; {FILL}"), in_place.shifts),
+        (function(f"jc 2f; 1: {FILL}; ret; .org 1b + 0x300f, 0xcc; 2:"), veneers.veneers),
+    ],
+)
+def test_control_a_dearer_edit_was_possible_too(source, cheapest, monkeypatch):
+    (chosen,) = judge.rewrite_and_run(module(source)).edits
+    others = [strategy for strategy in planner._FOR_CODE if strategy is not cheapest]
+    monkeypatch.setattr(planner, "_FOR_CODE", others)
+    (dearer,) = judge.rewrite_and_run(module(source)).edits
+    assert dearer.jumps > chosen.jumps
 
 
 def stepping_stone(result) -> int:

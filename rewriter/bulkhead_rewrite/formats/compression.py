@@ -12,6 +12,7 @@ from ..limits import LARGEST_FILE, MIB, Allowance, OverLimit
 
 LZMA_MEMORY = 256 * MIB  # a stream states its dictionary's size; `xz -9` asks for a quarter of this
 COST_OF_DAMAGE = 8 * MIB  # a decoder that fails does not tell how much it had unpacked
+FIRST_FEED = 1024  # all that a look at the head usually needs
 LZO_MAGIC = b"\x89LZO"
 
 
@@ -88,14 +89,15 @@ class _Fed(Decoder):
 
     def _pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]:
         decoder, bad_data = self._decoder()
-        for start in range(0, len(data), self.feed_size):
-            feed = data[start : start + self.feed_size]
+        start, size = 0, FIRST_FEED
+        while feed := data[start : start + min(size, self.feed_size)]:
+            start, size = start + len(feed), min(4 * size, self.feed_size)
             try:
                 piece = decoder.decompress(feed)
             except bad_data as error:
                 raise self._damaged(error) from None
             if decoder.eof:
-                yield piece, start + len(feed) - len(decoder.unused_data)
+                yield piece, start - len(decoder.unused_data)
                 return
             yield piece, None
         raise self._damaged("it is truncated")

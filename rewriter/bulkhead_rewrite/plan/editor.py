@@ -21,6 +21,8 @@ from .units import Unit, unit_at
 Range = tuple[int, int]
 Attempt = Callable[[], None]  # makes one edit, or raises Impossible
 
+_JUMPS = {"veneer": 1, "detour": 2, "outline": 2, "gate": 2}
+
 
 @dataclass(frozen=True)
 class Change:
@@ -38,6 +40,10 @@ class Change:
     def owner(self) -> int:
         """An address in the function that the edit belongs to."""
         return self.start if self.site is None else self.site
+
+    @property
+    def jumps(self) -> int:
+        return _JUMPS.get(self.strategy, 0) + (self.stone is not None)
 
 
 @dataclass

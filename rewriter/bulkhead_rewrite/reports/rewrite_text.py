@@ -13,6 +13,7 @@ SIGNATURE_NOTES: dict[SignatureFate, str] = {
     "removed": "Dropped the signature of {}: Secure Boot and lockdown refuse unsigned code.",
     "undecided": "A real run needs --sign-key and --sign-cert, or --unsigned, for {}.",
 }
+COSTS = {"shift": "a few instructions at most", "gate-body": "its checks, for each call"}
 
 
 def render(result: RewriteResult) -> str:
@@ -85,14 +86,22 @@ def _counts(result: RewriteResult) -> list[str]:
 
 
 def _strategies(result: RewriteResult) -> list[str]:
-    edits: Counter[str] = Counter()
-    added: Counter[str] = Counter()
-    for file in result.files:
-        for edit in file.edits:
-            edits[edit.strategy] += 1
-            added[edit.strategy] += edit.added_bytes
-    rows = [(strategy, count, added[strategy]) for strategy, count in edits.most_common()]
-    return table([("strategy", "edits", "bytes added"), *rows]) if rows else []
+    """Cheapest first."""
+    groups: dict[tuple[bool, int, str], list[int]] = {}
+    for edit in (edit for file in result.files for edit in file.edits):
+        key = edit.strategy.startswith("gate"), edit.jumps, edit.strategy
+        groups.setdefault(key, []).append(edit.added_bytes)
+    rows = [
+        (strategy, len(sizes), sum(sizes), _cost(strategy, jumps))
+        for (_, jumps, strategy), sizes in sorted(groups.items())
+    ]
+    return table([("strategy", "edits", "bytes added", "cost when run"), *rows]) if rows else []
+
+
+def _cost(strategy: str, jumps: int) -> str:
+    if strategy == "gate":
+        return f"{counted(jumps, 'jump')} and a call"
+    return COSTS.get(strategy) or (counted(jumps, "jump") if jumps else "none")
 
 
 def _plan(result: RewriteResult) -> list[str]:
