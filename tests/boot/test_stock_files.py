@@ -40,6 +40,12 @@ def elflint(path, scratch) -> Counter:
     return Counter(re.sub(r" *(0x[0-9a-f]+|\d+)", "", done.stdout + done.stderr).splitlines())
 
 
+def assert_lints_as_well(new, old, scratch):
+    """elflint remarks on every note that is not GNU's: on the kernel's own, and so on ours."""
+    (remark,) = (elflint(new, scratch) - elflint(old, scratch)).elements()
+    assert "unknown object file note type with owner name 'bulkhead'" in remark, new
+
+
 def assert_only_intended_remain(file):
     assert byte_search.stored(file) == byte_search.search(Path(file["path"])), file["path"]
     left = [finding for finding in file["findings"] if finding["kind"] == "unintended"]
@@ -73,7 +79,7 @@ def test_a_rewritten_image_passes_the_audit(kernel, rewritten, tmp_path):
     (file,) = audit(image, status=0)["files"]
     assert_only_intended_remain(file)
     assert statuses(file) == {"gate", "allowed"}
-    assert elflint(image, tmp_path) <= elflint(kernel.image, tmp_path)
+    assert_lints_as_well(image, kernel.image, tmp_path)
     old, new = (byte_search.bzimage_payload(path.read_bytes()) for path in (kernel.image, image))
     assert (new[:2], len(new)) == (old[:2], len(old))
 
@@ -108,7 +114,7 @@ def test_rewritten_modules_pass_the_audit(kernel, trees, rewritten, tmp_path):
             continue
         changed += 1
         assert_only_intended_remain(new)
-        assert elflint(new["path"], tmp_path) <= elflint(old["path"], tmp_path), new["path"]
+        assert_lints_as_well(new["path"], old["path"], tmp_path)
     assert changed > 10
     assert any("gate" in statuses(file) for file in after)
 
