@@ -157,6 +157,7 @@ def test_settings_read_the_same_however_they_were_saved(tmp_path, saved):
     [
         ("version = 1", "", "line 1: no version"),
         ("version = 1", "version = 2\nnovelty = 1", "line 2: only version 1"),
+        ("version = 1", "version = 1 ; the first", "line 2: put comments"),
         ("strict", "lenient", "line 3: .*lenient"),
         ("gates = no", "gates = perhaps", "line 4: unknown answer"),
         ("gates = no", "gate = no", "line 4: unknown setting"),

@@ -162,5 +162,5 @@ def _from_json(fields: dict[str, Any]) -> object:
     return record(**{name: _frozen(value) for name, value in fields.items()})
 
 
-def _frozen(value: object) -> object:
+def _frozen(value: object) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value

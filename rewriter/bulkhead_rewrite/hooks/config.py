@@ -59,6 +59,7 @@ def parse(path: str) -> Config:
     for name, line in lines.items():
         if not _value(line):
             raise line.error(f"{name} has no value; give one, or remove the line")
+        _check_no_comment(line)
     _check_signing(lines)
     values = {name.replace("-", "_"): _READERS[name](line) for name, line in lines.items()}
     return Config(path, **values)
@@ -68,10 +69,17 @@ def _check_version(path: str) -> None:
     """Before anything else, since a later version may have settings that we do not know."""
     for line in user_text.lines(path):
         if stated := re.fullmatch(r"""version\s*=\s*["']?(.*?)["']?""", line.text, re.IGNORECASE):
+            _check_no_comment(line)
             if stated[1] != VERSION:
                 raise line.error(f"only version {VERSION} is known; upgrade bulkhead-rewrite")
             return
     raise Line(path, 1, "").error(f"no version; start the file with: version = {VERSION}")
+
+
+def _check_no_comment(line: Line) -> None:
+    """It could as well be part of a path, so it is not dropped on a guess."""
+    if re.search(r"\s[#;]", re.sub(r"""(["']).*?\1""", "", line.text)):
+        raise line.error("put comments on lines of their own, or the value in quotes")
 
 
 def _check_signing(lines: dict[str, Line]) -> None:
@@ -112,8 +120,8 @@ def _jobs(line: Line) -> int | None:
 
 def _names(line: Line) -> tuple[str, ...]:
     names = tuple(word for word in re.split(r"""[\s,"']+""", line.text) if word)
-    if not names or "#" in line.text:
-        raise line.error("give one or more names, and put comments on lines of their own")
+    if not names:
+        raise line.error("there is no name; give one or more")
     return names
 
 
@@ -128,8 +136,8 @@ def _profiles(line: Line) -> tuple[str, ...]:
 
 def _path(line: Line) -> str:
     # Not quoted back: a PIN may have been put where the name of its file belongs.
-    if not _value(line).startswith("/") or " #" in line.text:
-        raise line.error("give a path that starts with /, and put comments on lines of their own")
+    if not _value(line).startswith("/"):
+        raise line.error("give a path that starts with /")
     return _value(line)
 
 
