@@ -150,4 +150,4 @@ def _kib(content: Extent) -> int:
 
 
 def _damaged(detail: str) -> InputError:
-    return damaged("package", detail)
+    return damaged("Debian package", detail)

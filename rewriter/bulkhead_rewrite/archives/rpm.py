@@ -27,5 +27,5 @@ def _header_end(data: Extent, position: int) -> int:
     magic, count, size = HEADER.unpack(head.ljust(HEADER.size, b"\0"))
     end: int = position + HEADER.size + count * INDEX_ENTRY_SIZE + size
     if magic != HEADER_MAGIC or end >= len(data):
-        raise damaged("package", f"the header at byte {position:,} is truncated or not valid")
+        raise damaged("RPM package", f"the header at byte {position:,} is truncated or not valid")
     return end
