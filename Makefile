@@ -8,7 +8,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal --durations=10
 SHELL_SCRIPTS := .ci/run scripts/install-packages $(shell find rewriter verify tests -name '*.sh')
 
-.PHONY: test quick accept lint demo setup clean
+.PHONY: test quick accept bench lint demo setup clean
 
 test: lint
 	$(PYTEST) -m "not accept"
@@ -19,6 +19,9 @@ quick: lint
 accept: setup
 	$(PYTEST) -m accept
 
+bench: setup
+	@PYTHONPATH=tests $(BIN)/python -m bench $(ONLY)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,7 +31,9 @@ lint: setup
 demo: setup
 	@PYTHONPATH=tests $(BIN)/python scripts/demo.py
 
+# Tests start the program thousands of times, and Python may have been told to cache nothing.
 setup: .venv/installed
+	@$(BIN)/python -m compileall -q rewriter verify
 
 build/packages-installed: scripts/install-packages
 	scripts/install-packages

@@ -11,7 +11,9 @@ from .program.program import Program
 _GUEST_ENTRY_SECTION = ".noinstr.text"
 _ENTERS_GUEST = {"kvm_intel": bytes.fromhex("0f01c2"), "kvm_amd": bytes.fromhex("0f01d8")}
 
-Site = tuple[int, str]  # the address and pattern of an intended instruction
+_COUNTS = {"intended": "counts", "unintended": "hidden"}
+
+Site = tuple[int, str, str]  # address, pattern and kind
 
 
 class AllowList:
@@ -30,14 +32,14 @@ class AllowList:
 
     def allowed(self, sites: Sequence[Site]) -> dict[int, str]:
         """The reason for each site that the list allows."""
-        groups: dict[tuple[int, str], list[int]] = defaultdict(list)
-        for address, pattern in sites:
+        groups: dict[tuple[int, str, str], list[int]] = defaultdict(list)
+        for address, pattern, kind in sites:
             if (index := self._entry_at(address)) is not None:
-                groups[index, pattern].append(address)
+                groups[index, pattern, kind].append(address)
         return {
             address: self._entries[index]["reason"]
-            for (index, pattern), addresses in groups.items()
-            if len(addresses) <= self._entries[index]["counts"].get(pattern, 0)
+            for (index, pattern, kind), addresses in groups.items()
+            if len(addresses) <= self._entries[index].get(_COUNTS[kind], {}).get(pattern, 0)
             for address in addresses
         }
 

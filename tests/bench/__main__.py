@@ -1,13 +1,12 @@
 """Run the benchmarks named on the command line, or all, and print a table for each."""
 
-import compileall
 import sys
 import tempfile
 from pathlib import Path
 
 from bench import guest, speed
 from bench.table import Target, render
-from support.cache import BUILD, CHECKOUT
+from support.cache import BUILD
 
 BENCHMARKS = {
     "audit-image": speed.audit_image,
@@ -26,7 +25,6 @@ def main(names: list[str]) -> int:
     if unknown := [name for name in names if name not in BENCHMARKS]:
         print(f"no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}", file=sys.stderr)
         return 2
-    compileall.compile_dir(CHECKOUT / "rewriter", quiet=1)  # as an installer would have
     targets = []
     with tempfile.TemporaryDirectory(dir=BUILD, prefix="bench-") as scratch:
         for name in names or BENCHMARKS:

@@ -26,13 +26,24 @@ MACHINE = Machine(cpus=1, command_line="nokaslr norandmaps")
 def count(image: Path, scratch: Path) -> dict[str, float]:
     """Instructions for each operation: the least of several rounds."""
     program = scratch / "loops"
-    run("gcc", "-O2", "-Wall", "-Werror", "-static", Path(__file__).with_name("loops.c"), "-o", program)
+    run(
+        "gcc",
+        "-O2",
+        "-Wall",
+        "-Werror",
+        "-static",
+        Path(__file__).with_name("loops.c"),
+        "-o",
+        program,
+    )
     initramfs = Initramfs()
     initramfs.add_file("/bin/loops", program.read_bytes())
     with boot(image, initramfs, MACHINE, qemu_options=COUNTING) as guest:
         # Work left over from the boot would be counted too. Sleeping takes no real time.
         output = guest.check(f"ip link set lo up; sleep 30; loops {ROUNDS}")
-    return {name: float(value) for name, value in (line.split("\t") for line in output.splitlines())}
+    return {
+        name: float(value) for name, value in (line.split("\t") for line in output.splitlines())
+    }
 
 
 def instructions(scratch: Path) -> list[Target]:
@@ -42,7 +53,9 @@ def instructions(scratch: Path) -> list[Target]:
         after = count(Rewritten(scratch / "rewritten").image(kernel), scratch)
         for name, original in before.items():
             added, label = after[name] - original, f"{kernel.name}, {name}"
-            rows.append((label, f"{original:,.1f}", f"{after[name]:,.1f}", f"{added / original:+.3%}"))
+            rows.append(
+                (label, f"{original:,.1f}", f"{after[name]:,.1f}", f"{added / original:+.3%}")
+            )
             limit = max(original * MOST_PERCENT / 100, MOST_INSTRUCTIONS)
             targets.append(Target(label, added, limit, "more"))
     print(render(("Instructions for each", "Original", "Rewritten", "Change"), rows))

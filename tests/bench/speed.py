@@ -101,7 +101,9 @@ def rewrite_tree(scratch: Path) -> list[Target]:
         "rewrite with --kernel": rewrite(kernel.modules, "--kernel", kernel.image),
         "audit with --kernel": audit(kernel.modules, "--kernel", kernel.image),
     }
-    ours, copy, read, linked, read_linked = (t.seconds for t in race(scratch, commands, SLOW_ROUNDS))
+    ours, copy, read, linked, read_linked = (
+        t.seconds for t in race(scratch, commands, SLOW_ROUNDS)
+    )
     return [
         Target("rewrite the 6.1 modules / (cp -a + audit)", ours / (copy + read), 5),
         Target("the same with --kernel", linked / (copy + read_linked), 5),
@@ -156,7 +158,10 @@ def added_text(scratch: Path) -> list[Target]:
     installed.rewrite(vmlinux(scratch), scratch / "vmlinux.new", "--report", report)
     installed.rewrite(kernel.modules, modules, "--kernel", kernel.image)
     (image,) = json.loads(report.read_text())["files"]
-    image_text, image_added = _text([vmlinux(scratch)]), sum(e["added_bytes"] for e in image["edits"])
+    image_text, image_added = (
+        _text([vmlinux(scratch)]),
+        sum(e["added_bytes"] for e in image["edits"]),
+    )
     module_text = _text(kernel.modules.rglob("*.ko"))
     module_added = _text(modules.rglob("*.ko")) - module_text
     rows = [("image", image_text, image_added), ("modules", module_text, module_added)]

@@ -17,7 +17,10 @@ class Target:
         return self.value <= self.limit
 
     def row(self) -> tuple[str, ...]:
-        value, limit = (f"{n:.3g} {self.unit}" if n < 1000 else f"{n:,.0f} {self.unit}" for n in (self.value, self.limit))
+        value, limit = (
+            f"{n:.3g} {self.unit}" if n < 1000 else f"{n:,.0f} {self.unit}"
+            for n in (self.value, self.limit)
+        )
         return self.name, value, limit, "met" if self.is_met else "MISSED"
 
 

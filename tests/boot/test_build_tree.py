@@ -12,16 +12,18 @@ from support import installed, kbuild, small_kernel, workload
 pytestmark = pytest.mark.kernel
 
 
-def test_make_packs_a_rewritten_vmlinux(tmp_path):
+@pytest.mark.parametrize("profile", ["default", "strict"])
+def test_make_packs_a_rewritten_vmlinux(profile, tmp_path):
+    options = ("--profile", profile)
     with small_kernel.build_tree() as tree:
         original = pack(tree, tmp_path / "original")
-        installed.rewrite_in_place(tree / "vmlinux")
+        installed.rewrite_in_place(tree / "vmlinux", *options)
         vmlinux = (tree / "vmlinux").read_bytes()
         rewritten = pack(tree, tmp_path / "rewritten")
         assert (tree / "vmlinux").read_bytes() == vmlinux, "make linked the kernel again"
 
-    assert installed.open_kinds(original, status=1) == {"intended", "unintended"}
-    assert installed.open_kinds(rewritten, status=0) == set()
+    assert installed.open_kinds(original, *options, status=1) == {"intended", "unintended"}
+    assert installed.open_kinds(rewritten, *options, status=0) == set()
 
     addresses = set()
     for cpu in ("Skylake-Server", "EPYC", "qemu64"):

@@ -8,7 +8,7 @@ import pytest
 from bulkhead_verify.guest import boot, start
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
-from support import archives, distro, small_kernel
+from support import archives, distro, miniature, small_kernel
 from support.cache import BUILD, filled
 from support.command import audit, bulkhead, snapshot
 from support.process import run
@@ -201,15 +201,16 @@ def test_kernel_install_rewrites_the_image_when_asked(root, cloud):
 
 
 def test_kernel_install_keeps_an_image_whose_rewrite_cannot_be_verified(root):
-    # Without CONFIG_KALLSYMS_ALL, nothing in a bzImage says where its jump labels are.
+    # The rewriter may respell 32-bit code, but verify cannot run it, and so will not vouch.
     release = small_kernel.release()
-    shutil.copy(small_kernel.bzimage(), root / f"boot/vmlinuz-{release}")
+    original = miniature.image(miniature.function("mov 0x30(%rdi,%rcx), %eax", "pvh_start_xen"))
+    (root / f"boot/vmlinuz-{release}").write_bytes(original)
     root.install_hook("kernel-install")
     root.write(SETTINGS, "version = 1\nrewrite-image = yes\n")
     done = kernel_install(root, release)
     assert done.returncode == 2 and "the kernel-install hook failed" in done.stdout
     (only,) = (path for path in (root / "boot").rglob("*") if path.is_file())
-    assert only.read_bytes() == small_kernel.bzimage().read_bytes()
+    assert "does not pass verify" in done.stdout and only.read_bytes() == original
 
 
 def test_dkms_installs_a_clean_module_under_its_own_key_or_none(root):

@@ -9,7 +9,7 @@ from bulkhead_rewrite.errors import InputError
 from bulkhead_rewrite.plan import in_place, planner, veneers
 from support import judge
 from support.loader import Memory
-from support.miniature import function, image, module
+from support.miniature import boot_image, function, image, module
 
 either_file = pytest.mark.parametrize("build", [module, image])
 
@@ -60,6 +60,18 @@ def test_control_a_dearer_edit_was_possible_too(source, cheapest, monkeypatch):
     assert dearer.jumps > chosen.jumps
 
 
+@either_file
+def test_a_mask_is_split_where_there_is_no_stack(build):
+    source = function(f"orc_undefined; and $0xf00f0, %ecx; {FILL}; orc 8")
+    assert judge.strategies(judge.rewrite_and_run(build(source), "strict")) == ["detour"]
+
+
+def test_a_physical_address_whose_top_byte_slides_into_a_sequence():
+    data = boot_image(function(f"movabs $f + 0x80000000, %rax; {FILL}"))
+    assert judge.origins(data, "strict") == [("sldt", "relocated")]
+    assert judge.strategies(judge.rewrite_and_run(data, "strict")) == ["detour"]
+
+
 def stepping_stone(result) -> int:
     """Where the short jump that replaced the trapped instruction leads, as an offset in f."""
     new = Memory(result.output)
@@ -88,7 +100,7 @@ def test_without_padding_a_neighbour_is_evicted_to_hop_through(build):
     [
         ("relocate_kernel", "runs a copy of this code"),
         ("asm_exc_nmi", "compares interrupted addresses"),
-        ("verify_cpu", "32-bit"),
+        ("pvh_start_xen", "32-bit"),
         ("srso_safe_ret", "speculation mitigation"),
         ("irq_entries_start", "fixed stride"),
     ],

@@ -17,14 +17,15 @@ def rewrite(source: Path, output: Path, *options) -> Path:
     return output
 
 
-def rewrite_in_place(path: Path) -> None:
-    run(COMMAND, "rewrite", path, "--in-place", *REWRITE_FLAGS)
+def rewrite_in_place(path: Path, *options) -> None:
+    run(COMMAND, "rewrite", path, "--in-place", *REWRITE_FLAGS, *options)
 
 
-def findings(image: Path, *, status: int) -> list[dict]:
-    (file,) = json.loads(run(COMMAND, "audit", image, "--format", "json", status=status))["files"]
+def findings(image: Path, *options, status: int) -> list[dict]:
+    report = run(COMMAND, "audit", image, "--format", "json", *options, status=status)
+    (file,) = json.loads(report)["files"]
     return file["findings"]
 
 
-def open_kinds(image: Path, *, status: int) -> set[str]:
-    return {f["kind"] for f in findings(image, status=status) if f["status"] == "open"}
+def open_kinds(image: Path, *options, status: int) -> set[str]:
+    return {f["kind"] for f in findings(image, *options, status=status) if f["status"] == "open"}

@@ -130,3 +130,9 @@ def test_the_bytes_around_a_bzimages_payload_are_accounted_for(verify, tmp_path,
         struct.pack_into("<I", mutant, offset, word)
         status, report = verify(original, bytes(mutant))
         assert status == 1 and reason in report, report
+
+
+def test_an_ftrace_entry_excuses_only_a_call_to_fentry(verify):
+    data = module(function("absolute __mcount_loc; mov $0x300f, %eax"))
+    status, report = verify(data, data)
+    assert status == 1 and "a wrmsr sequence" in report

@@ -56,14 +56,18 @@ def _write_image(
     needed = len(added) - len(freed)
     idle = (row for row in _idle_rows(draft, table, int(np.median(new_sites))) if row not in freed)
     reclaimed = list(islice(idle, needed))
-    if len(reclaimed) < needed:
-        raise InputError(
-            f"the trampolines need {needed} ORC entries, but only {len(reclaimed)} can be "
-            "reclaimed; choose a smaller profile"
-        )
     sites = np.concatenate([np.delete(table.sites, freed + reclaimed), new_sites])
     states = np.concatenate([np.delete(table.states, freed + reclaimed), new_states])
     order = np.lexsort((states != UNDEFINED, sites))
+    if missing := needed - len(reclaimed):
+        # With the padding's entry gone, a function's first often repeats the one before it.
+        repeats = np.flatnonzero(np.diff(states[order]) == 0) + 1
+        if len(repeats) < missing:
+            raise InputError(
+                f"the trampolines need {needed} ORC entries, but only "
+                f"{len(reclaimed) + len(repeats)} can be reclaimed; choose a smaller profile"
+            )
+        order = np.delete(order, repeats[:missing])
     fields = table.start + table.stride * np.arange(len(order))
     writer.content(table.region.section)[:] = (sites[order] - fields).astype("<i4").tobytes()
     state_bytes = states[order].view(np.uint8).reshape(-1, 8)[:, :STATE_SIZE]

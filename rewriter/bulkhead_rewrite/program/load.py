@@ -9,7 +9,7 @@ from ..cells import Addresses, unsigned
 from ..errors import InputError, NotKernelCode
 from ..formats import elf, kallsyms
 from ..formats.elf import Elf, Section
-from . import kaslr
+from . import kaslr, soundness
 from .fixups import Fixups, read_fixups
 from .host import EXPORT_TABLES, Host, LoadedPlacement
 from .placement import REGION_BITS, Placement, SectionPlacement, section_origin
@@ -57,13 +57,16 @@ def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Prog
     values *= (shndx != elf.SHN_UNDEF) & (shndx < len(file.sections))  # others are NOWHERE
     if host:
         host.resolve(file, values)
+    fixups = _code_fixups(file, regions, values)
+    soundness.check_code_relocations(file, fixups)
+    soundness.check_data_relocations(file)
     placement = LoadedPlacement(file, host, sizes) if host else SectionPlacement()
     return Program(
         file,
         regions,
         lambda: Symbols.from_symtab(file, values),
         values,
-        _code_fixups(file, regions, values),
+        fixups,
         placement,
         host=host.program if host else None,
     )

@@ -10,6 +10,7 @@ from ..findings import Finding, Scan, Settings
 from ..program.load import NO_SYMBOLS, load
 from ..program.program import Program
 from ..tables import Tables
+from ..tables.jump_labels import JUMP_TABLE_START
 from . import real_mode
 from .describe import Describer
 from .listing import Listing
@@ -19,6 +20,10 @@ from .scanner import Scanner
 FINE_IBT = (
     "built with FineIBT (.cfi_sites), whose boot-time patching is not modelled; "
     "build without CONFIG_FINEIBT"
+)
+NO_TABLE_BOUNDS = (
+    "its symbols do not say where static keys, static calls and ftrace sites are listed; "
+    "use the vmlinux from the build tree, or build with CONFIG_KALLSYMS_ALL"
 )
 
 
@@ -49,10 +54,11 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
     elif program.is_image and len(program.symbols):
         gaps.append(real_mode.NOT_FOUND)
 
-    if settings.builtin_allow and any(_is_bare(finding) for _, finding in (*hits, *embedded)):
+    if settings.builtin_allow and (embedded or any(_is_bare(finding) for _, finding in hits)):
         stored = [(hit.start, finding) for hit, finding in hits if hit.origin == "file"]
         reasons = AllowList(program).allowed(
-            [(a, f.pattern) for a, f in stored + embedded if _is_bare(f)]
+            [(a, f.pattern, f.kind) for a, f in stored if _is_bare(f)]
+            + [(a, f.pattern, f.kind) for a, f in embedded]
         )
         hits = [
             (hit, _allow(f, reasons.get(hit.start) if hit.origin == "file" else None))
@@ -75,6 +81,9 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
 def blocking_gaps(program: Program) -> list[str]:
     """What makes it impossible to call a file clean, or to edit it safely."""
     gaps = [NO_SYMBOLS] if NO_SYMBOLS in program.gaps else []
+    # The linker script defines this in every configuration, but kallsyms may leave it out.
+    if program.is_image and not gaps and program.kernel_symbol(JUMP_TABLE_START) is None:
+        gaps.append(NO_TABLE_BOUNDS)
     return [*gaps, FINE_IBT] if program.region_named(".cfi_sites") else gaps
 
 

@@ -36,6 +36,7 @@ class Describer:
         is_the_nop = any(form.cause == FtraceSites.cause for form in hit.forms)
         return not is_the_nop and any(
             self.draft.entries[table].between(hit.start - table.longest_site + 1, hit.start)
+            and table.is_genuine
             for table in self.draft.tables.of(FtraceSites)
         )
 

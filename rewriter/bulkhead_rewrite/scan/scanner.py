@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..cells import OPAQUE, Addresses
+from ..cells import ANY, OPAQUE, Addresses
 from ..draft import Draft
 from ..patterns import PatternSet
 from ..program.program import Region
@@ -83,9 +83,8 @@ class Scanner:
                     yield form
 
     @cached_property
-    def _successors(self) -> list[bytes]:
+    def _successors(self) -> list[tuple[int, ...]]:
         """What may follow a section of an object: alignment, which is zero, or other code."""
-        starts = {
-            self.program.read(region.start, self.patterns.reach) for region in self.program.code
-        }
-        return [bytes(self.patterns.reach), *sorted(starts)]
+        reach, program = self.patterns.reach, self.program
+        heads = {program.read(r.start, min(r.end - r.start, reach)) for r in program.code}
+        return [(*head, *[ANY] * (reach - len(head))) for head in (bytes(reach), *sorted(heads))]

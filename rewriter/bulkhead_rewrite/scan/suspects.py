@@ -104,17 +104,12 @@ class Suspects:
 
     def _sliding_fields(self) -> Iterator[int]:
         program, anything = self.program, np.full((1, 1), ANY, np.uint16)
-        uncertain = np.sort(
-            np.concatenate(
-                [
-                    program.fixups.address + 2,
-                    *(t.sites for t in self.draft.tables.all if t.is_patched),
-                ]
-            ),
-            kind="stable",
-        )
+        fixups, tables = program.fixups, self.draft.tables.all
+        carries = fixups.address[fixups.size > _FIELD] + _FIELD
+        places = [fixups.address + 2, carries, *(t.sites for t in tables if t.is_patched)]
+        uncertain = np.sort(np.concatenate(places), kind="stable")
         for direction in (+1, -1):
-            fields = program.fixups.address[program.fixups.slide == direction]
+            fields = fixups.address[fixups.slide == direction]
             for is_second_look in (False, True):
                 before, values = program.bytes_at(fields - 1), program.integers_at(fields, _FIELD)
                 after = self._after(fields + _FIELD, uncertain) if is_second_look else anything

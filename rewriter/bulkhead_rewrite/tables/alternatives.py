@@ -228,7 +228,7 @@ def _is_plain(code: bytes, sieve: Sieve) -> bool:
             cells[instruction.ip : instruction.next_ip] = [ANY] * instruction.len
     rest = tuple(dropwhile(ANY.__eq__, cells))  # leading no-ops are inert like all padding
     is_call = code[:1] == bytes([CALL])
-    return not is_call and not _displacements(code) and sieve.is_inert(rest)
+    return not (is_call or _displacements(code)) and sieve.is_inert(rest) and sieve.is_inert(code)
 
 
 @cache

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from ..draft import Draft
     from ..sieve import Sieve
 
+JUMP_TABLE_START = "__start___jump_table"
+
 _SIZES = np.zeros(256, np.int64)  # by first byte
 _SIZES[[JMP_SHORT, NOPS[2][0]]] = 2
 _SIZES[[JMP, NOPS[5][0]]] = 5
@@ -22,7 +24,7 @@ _SIZES[[JMP, NOPS[5][0]]] = 5
 
 class JumpLabels(Table):
     name = "__jump_table"
-    bounds = ("__start___jump_table", "__stop___jump_table")
+    bounds = (JUMP_TABLE_START, "__stop___jump_table")
     strides = (16,)
     target_pointer = Pointer(4)
     longest_site = 5

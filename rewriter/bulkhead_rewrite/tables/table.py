@@ -79,6 +79,14 @@ class Table:
         else:
             self.targets = np.zeros(len(self.sites), np.int64)
         self.live: Addresses = program.in_code(self.sites).nonzero()[0]
+        if self.has_spans and self._relocates_lengths(pointers):
+            self.live = self.live[:0]  # so that this layout is not valid
+
+    def _relocates_lengths(self, pointers: Fixups) -> bool:
+        """Whether the loader writes past an entry's addresses, which take eight bytes."""
+        inside = slice(*pointers.address.searchsorted((self.start, self.end)))
+        ends = (pointers.address[inside] - self.start) % self.stride + pointers.size[inside]
+        return bool(np.count_nonzero(ends > 8))
 
     @classmethod
     def find(cls, program: Program, regions: Sequence[Region], pointers: Fixups) -> Iterator[Self]:

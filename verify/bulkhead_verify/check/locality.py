@@ -17,7 +17,7 @@ _PINNED_RANGES = (
 _PINNED_FUNCTIONS = frozenset(
     ("relocate_kernel", "identity_mapped", "swap_pages", "core_restore_code", "__enc_copy")
 ) | {"native_irq_return_iret", "asm_load_gs_index", "int3_selftest_ip"}
-_NOT_64_BIT = frozenset(("pvh_start_xen", "verify_cpu"))
+_NOT_64_BIT = frozenset(("pvh_start_xen",))
 
 
 def objection(edits: Edits, entry: int, addresses: set[int]) -> str | None:

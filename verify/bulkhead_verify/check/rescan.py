@@ -68,7 +68,14 @@ class Rescan:
 
     def _is_boot_patched(self, hit: Hit) -> bool:
         marks = self._edits.new.tables.marks(hit.address - 4, hit.address)
-        return hit.form != "with ftrace's no-op" and any(m.table == tables.FTRACE for m in marks)
+        sites = (mark.row[0] for mark in marks if mark.table == tables.FTRACE)
+        return hit.form != "with ftrace's no-op" and any(map(self._calls_fentry, sites))
+
+    def _calls_fentry(self, site: int) -> bool:
+        """ftrace leaves anything else as it is."""
+        code = self._program.read(site, 5)
+        target = site + 5 + int.from_bytes(code[1:], "little", signed=True)
+        return code[:1] == b"\xe8" and target == self._program.symbols.by_name.get("__fentry__")
 
     def _is_intended(self, hit: Hit) -> bool:
         """The original has this very instruction here, with its opcode at the sequence."""

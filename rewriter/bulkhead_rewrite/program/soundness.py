@@ -1,0 +1,47 @@
+"""Relocations that no compiler makes, with which a module would load as other code than it shows.
+
+The loader checks none of this, so a file that has one is refused.
+"""
+
+from itertools import accumulate
+
+import numpy as np
+
+from ..errors import InputError
+from ..formats import elf
+from ..formats.elf import Elf
+from .fixups import Fixups
+
+FARTHEST = 1 << 30  # from a section's start; beyond twice this, a displacement would wrap
+_REMEDY = "the file is damaged or crafted, so get a fresh copy"
+
+
+def check_data_relocations(file: Elf) -> None:
+    """One that starts outside its section could land in code."""
+    targets, listings = [], []
+    for index, found in file.relocation_sections.items():
+        if file.sections[index].flags & (elf.SHF_ALLOC | elf.SHF_EXECINSTR):
+            listings += [listing for listing in found if listing.size]
+            targets += [file.sections[index]] * (len(listings) - len(targets))
+    if not listings:
+        return
+    offsets = file.relocations(listings)["offset"].view(np.uint64)
+    firsts = accumulate((s.size // elf.RELA.itemsize for s in listings[:-1]), initial=0)
+    highest = np.maximum.reduceat(offsets, list(firsts)).tolist()
+    for listing, target, offset in zip(listings, targets, highest, strict=True):
+        if offset >= target.stored_size:
+            raise InputError(f"{listing.name} points outside {target.name}; {_REMEDY}")
+
+
+def check_code_relocations(file: Elf, fixups: Fixups) -> None:
+    symbols, records = file.symbols, fixups.records
+    is_odd = (symbols["shndx"] == elf.SHN_ABS) | (symbols["value"].view(np.uint64) >= FARTHEST)
+    is_odd[:1] = True  # no symbol at all
+    odd = is_odd.take(records["symbol"])
+    odd |= fixups.relative & ((records["addend"] + FARTHEST).view(np.uint64) >= 2 * FARTHEST)
+    for index in odd.nonzero()[0][:1].tolist():
+        fixup = fixups.at(index)
+        raise InputError(
+            f"entry {fixup.row} of {file.sections[fixup.section].name} writes a constant into code, "
+            f"or an address far outside its section; {_REMEDY}"
+        )
