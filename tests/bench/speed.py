@@ -132,8 +132,8 @@ def more_findings(scratch: Path) -> list[Target]:
     """All in one function, where every list that the planner keeps is at its longest."""
     count, files = 1000, []
     for repeats in (count // 2, count * 5):
-        body = f".rept {repeats}; mov $0x300f, %eax; test %eax, 0x300f(%rdi); jz 1f; inc %edx; 1: .endr"
-        source = f".text; .type f, @function; f: {body}; ret; .size f, . - f\n"
+        piece = "mov $0x300f, %eax; test %eax, 0x300f(%rdi); jz 1f; inc %edx; 1:"
+        source = f".type f, @function; f: .rept {repeats}; {piece} .endr; ret; .size f, . - f\n"
         files.append(scratch / f"findings-{repeats}.o")
         run("as", "-o", files[-1], input=source)
     few_audit, many_audit, few_rewrite, many_rewrite = _tenfold(scratch, "findings", count, *files)

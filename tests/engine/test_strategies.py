@@ -60,12 +60,6 @@ def test_control_a_dearer_edit_was_possible_too(source, cheapest, monkeypatch):
     assert dearer.jumps > chosen.jumps
 
 
-@either_file
-def test_a_mask_is_split_where_there_is_no_stack(build):
-    source = function(f"orc_undefined; and $0xf00f0, %ecx; {FILL}; orc 8")
-    assert judge.strategies(judge.rewrite_and_run(build(source), "strict")) == ["detour"]
-
-
 def test_a_physical_address_whose_top_byte_slides_into_a_sequence():
     data = boot_image(function(f"movabs $f + 0x80000000, %rax; {FILL}"))
     assert judge.origins(data, "strict") == [("sldt", "relocated")]

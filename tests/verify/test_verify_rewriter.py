@@ -10,7 +10,7 @@ from bulkhead_rewrite.findings import Settings
 from support import miniature, specimens
 from support.command import bulkhead
 from support.loader import ElfFile
-from support.miniature import function
+from support.miniature import function, module
 
 BUILDS = [miniature.module, miniature.boot_image, miniature.build_tree_image]
 FILL = ".fill 12, 1, 0xf5"

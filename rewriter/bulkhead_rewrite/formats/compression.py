@@ -69,7 +69,7 @@ class Codec(Decoder):
 
     @abstractmethod
     def compress_tightly(self, data: bytes) -> Iterator[bytes]:
-        """Streams for a bzImage, from the settings likeliest to give the smallest one onwards."""
+        """Streams for a bzImage, from the quickest settings that are likely to fit onwards."""
 
 
 class _Decompressor(Protocol):
@@ -139,7 +139,8 @@ class _Xz(ModuleCodec):
     feed_size = 4 << 10
 
     # Kernels are packed with lc=3. One more bit of literal context suits machine code better.
-    TUNINGS = ({"lc": 4}, {"lc": 4, "pb": 1}, {"lc": 3})
+    # That usually wins enough room at the kernel's own level of effort, which is the quickest.
+    TUNINGS = ({"preset": 6, "dict_size": 32 * MIB, "lc": 4}, {"lc": 4}, {"lc": 4, "pb": 1}, {})
 
     def compress(self, data: bytes) -> bytes:
         # The module loader allocates the dictionary at its declared size.

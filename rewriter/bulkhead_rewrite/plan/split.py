@@ -1,6 +1,6 @@
 """Rewrites of one instruction into several, none of which holds the troublesome constant.
 
-Nothing that is added changes a flag that the original does not then set again. The access
+Only mov, lea, not, push and pop are added, so the flags are exactly the original's. The access
 to memory stays one instruction, so it stays atomic and faults as a whole.
 """
 
@@ -30,14 +30,12 @@ RED_ZONE = 128
 _PARTS = (1, -1, 0x40, -0x40, 0x1144, -0x1144, 0x114411, -0x114411, 0x11441144, -0x11441144)
 # A physical address less this is negative at every slide, so no zero byte follows those that vary.
 _BEYOND_EVERY_SLIDE = 0x7F000000
-_HALVES = (0x55555555, 0x33333333)
 # Never %rbp, which unwinding may need, nor %rax, %rcx or %rdx, which fault handlers write.
 _SCRATCH = (6, 7, 3, 8, 9, 10, 11, 12, 13, 14, 15)
 _STACK_POINTER = 4
 _FIRST_REGISTER = {16: Register.AX, 32: Register.EAX, 64: Register.RAX}
 
 _WITH_IMMEDIATE = re.compile(r"(ADD|OR|ADC|SBB|AND|SUB|XOR|CMP|TEST|MOV)_(RM\d+|[ER]?AX)_IMM")
-_MASK = re.compile(r"AND_(RM32|RM64|EAX|RAX)_IMM32")
 _MOVE_IMMEDIATE = re.compile(r"MOV_RM?(16|32|64)_IMM")
 _FULL_LOAD = re.compile(r"(MOV|MOVZX|MOVSX|MOVSXD)_R(32|64)_RM\d+$")
 _MULTIPLY = re.compile(r"IMUL_R(\d+)_RM\d+_IMM")
@@ -70,7 +68,6 @@ def splits(step: Step, freedom: Freedom) -> Iterator[Steps]:
     if not freedom.may_fault:
         yield from _address_in_destination(step)
     if not freedom.may_push:
-        yield from _split_mask(step)
         return
     if names_stack_pointer(step):
         if not freedom.may_fault:
@@ -103,16 +100,6 @@ def _split_move(step: Step) -> Iterator[Steps]:
         invert = Instruction.create_reg(_code(f"NOT_RM{bits}"), instruction.op0_register)
         first = replace(step, instruction=_with_immediate(instruction, ~value))
         yield [first, Step(invert, depth=step.depth)]
-
-
-def _split_mask(step: Step) -> Iterator[Steps]:
-    """and $c, %r  ->  and $c|m, %r; and $c|~m, %r"""
-    instruction = step.instruction
-    if _MASK.match(step.code_name) and not step.has_memory_operand and not step.immediate:
-        for half in () if names_stack_pointer(step) else _HALVES:
-            masks = (signed(instruction.immediate(1) | bits, 4) for bits in (half, ~half))
-            first, last = (_with_immediate(instruction, mask) for mask in masks)
-            yield [Step(first, depth=step.depth), replace(step, instruction=last)]
 
 
 def _split_lea(step: Step) -> Iterator[Steps]:

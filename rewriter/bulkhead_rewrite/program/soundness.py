@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..formats import elf
-from ..formats.elf import Elf
+from ..formats.elf import Elf, Section
 from .fixups import Fixups
 
 FARTHEST = 1 << 30  # from a section's start; beyond twice this, a displacement would wrap
@@ -18,7 +18,8 @@ _REMEDY = "the file is damaged or crafted, so get a fresh copy"
 
 def check_data_relocations(file: Elf) -> None:
     """One that starts outside its section could land in code."""
-    targets, listings = [], []
+    targets: list[Section] = []
+    listings: list[Section] = []
     for index, found in file.relocation_sections.items():
         if file.sections[index].flags & (elf.SHF_ALLOC | elf.SHF_EXECINSTR):
             listings += [listing for listing in found if listing.size]
@@ -42,6 +43,6 @@ def check_code_relocations(file: Elf, fixups: Fixups) -> None:
     for index in odd.nonzero()[0][:1].tolist():
         fixup = fixups.at(index)
         raise InputError(
-            f"entry {fixup.row} of {file.sections[fixup.section].name} writes a constant into code, "
-            f"or an address far outside its section; {_REMEDY}"
+            f"entry {fixup.row} of {file.sections[fixup.section].name} writes a constant into "
+            f"code, or an address far outside its section; {_REMEDY}"
         )
