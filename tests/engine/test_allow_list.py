@@ -41,6 +41,24 @@ def test_an_image_is_allowed_what_is_listed_and_no_more(name, body, expected):
     assert statuses(miniature.boot_image(function(body, name))) == expected
 
 
+@pytest.mark.parametrize(
+    ("constant", "count", "expected"),
+    [(0xF00, 3, "allowed"), (0xF00, 4, "open"), (0x300F, 1, "open")],
+    ids=["three sldt", "four sldt", "a wrmsr"],
+)
+def test_the_real_mode_blob_may_hide_only_what_is_listed(constant, count, expected):
+    data = miniature.boot_image(f"""
+        {function("nop")}
+        .data
+        real_mode_blob: .long 8, 4096
+        .rept {count}; mov ${constant}, %eax; .endr
+        .org real_mode_blob + 4096, 0xcc
+        real_mode_blob_end:
+    """)
+    found = engine.audit_elf(data, Settings(patterns.select(["strict"]))).findings
+    assert [(f.kind, f.status) for f in found] == [("unintended", expected)] * count
+
+
 def test_a_listed_function_is_never_sent_through_a_gate():
     data = miniature.boot_image(function("wrmsr; adc %r8, %r9", "entry_ibpb"))
     assert engine.rewrite_elf(data, Settings(DEFAULT)).output is data
