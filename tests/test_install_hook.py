@@ -9,11 +9,21 @@ import pytest
 from bulkhead_rewrite.errors import InputError
 from bulkhead_rewrite.hooks import CONFIG, FILES, config, install, script_of
 from bulkhead_rewrite.hooks import run as hooks
-from support import byte_search
+from support import byte_search, miniature
 from support.command import bulkhead, error_line, snapshot
 from support.installed import COMMAND
 from support.process import run
-from support.specimens import HIDDEN_WRMSR, SIGNATURE_MARKER, KeyPair, module, put
+from support.specimens import (
+    HIDDEN_WRMSR,
+    IMAGE_PACKERS,
+    SIGNATURE_MARKER,
+    UNGATEABLE,
+    KeyPair,
+    bzimage,
+    module,
+    payload_of,
+    put,
+)
 
 RELEASE = "6.1.0-test"
 AWKWARD = 'it\'s a "$(touch pwned)" `touch pwned`; @NOTICE@ \\'
@@ -267,3 +277,47 @@ def test_dkms_signs_with_the_key_in_the_settings_even_what_it_leaves_alone(root,
     assert target.read_bytes().startswith(built)
     message = put(root / "message", target.read_bytes()[len(built) : -40])
     assert "sha384" in run("openssl", "cms", "-cmsout", "-print", "-inform", "DER", "-in", message)
+
+
+def test_kernel_install_rewrites_an_image_that_lies_among_its_modules(root):
+    """As on Fedora and Arch."""
+    kernel = miniature.boot_image(miniature.function(HIDDEN_WRMSR))
+    packed = bzimage(payload_of(kernel, IMAGE_PACKERS["gzip"], padding=512))
+    tree = root / f"usr/lib/modules/{RELEASE}"
+    image, bad = put(tree / "vmlinuz", packed), put(tree / "m.ko", module(UNGATEABLE))
+    image.chmod(0o755)
+    settle(root, "rewrite-image = yes", "kernel = none")
+    before = snapshot(tree)
+    with pytest.raises(hooks.Refused):
+        call(root, "kernel-install", RELEASE, image)
+    assert snapshot(tree) == before
+
+    put(bad, module(HIDDEN_WRMSR))
+    call(root, "kernel-install", RELEASE, image)
+    assert files_in(tree) == {"vmlinuz", "m.ko"} and image.stat().st_mode & 0o777 == 0o755
+    assert not byte_search.search(image) and not byte_search.search(bad)
+
+    inode = image.stat().st_ino
+    call(root, "kernel-install", RELEASE, image)
+    assert image.stat().st_ino == inode
+
+
+def test_a_hook_below_a_root_does_not_follow_a_link_to_another_systems_modules(root, tmp_path):
+    theirs = put(tmp_path / f"host/lib/modules/{RELEASE}/m.ko", module(HIDDEN_WRMSR))
+    (root / "lib").symlink_to(tmp_path / "host/lib")
+    settle(root, "kernel = none")
+    with pytest.raises(InputError, match="leads out of"):
+        call(root, "kernel-install", RELEASE, root / "vmlinuz")
+    assert theirs.read_bytes() == module(HIDDEN_WRMSR)
+
+
+def test_kernel_install_names_modules_that_it_leaves_behind_a_link(root):
+    tree = put(root / f"usr/lib/modules/{RELEASE}/kernel/m.ko", module(HIDDEN_WRMSR)).parents[1]
+    outside = put(root / "opt/vendor/v.ko", module(HIDDEN_WRMSR))
+    for name in ("extra", "build"):
+        (tree / name).symlink_to("../../../../opt/vendor")
+    (tree / "alias").symlink_to("kernel")
+    settle(root, "kernel = none")
+    said = call(root, "kernel-install", RELEASE, root / "vmlinuz").splitlines()
+    assert [line.partition(": ")[0] for line in said if "NOT" in line] == [str(tree / "extra")]
+    assert outside.read_bytes() == module(HIDDEN_WRMSR)

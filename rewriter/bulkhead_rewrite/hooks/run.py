@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from ..results import RewriteResult
 from ..signing import PIN_VARIABLE, Signer, files
 from . import CONFIG, config
 from .config import AUTO, NONE, Config
-from .system import MODULE_NAME, System, modules_in
+from .system import MODULE_NAME, System, linked_directories, modules_in
 
 DEFAULT_CACHE = "var/cache/bulkhead-rewrite"
 
@@ -189,27 +190,38 @@ def _kernel_install(hook: Hook, image: str, initrds: Sequence[str]) -> None:
     """Later plugins copy from the paths they were given, so all is rewritten in place."""
     if not hook.is_wanted:
         return
-    with outputs.Output() as new_image:
-        if hook.config.rewrite_image:
-            _rewrite_image(hook, image, new_image.staging_name(image))
-        else:
-            hook.say(f"{image}: left as it is; to change that, set rewrite-image = yes")
-        if not hook.rewrite_modules(hook.system.modules(hook.release)):
-            hook.say(f"{hook.release} has no modules to rewrite")
-        for initrd in initrds:
-            with suppress(NoCodeInside):  # microcode comes as an initrd of its own
-                hook.rewrite(initrd)
-        new_image.commit()
+    modules = hook.system.modules(hook.release)
+    if not inputs.is_within(modules, hook.system.root):
+        raise InputError(f"a link leads out of {hook.system.root}; make it relative", modules)
+    new_image = None
+    if hook.config.rewrite_image:
+        # Not staged beside the image yet: among modules, it would be removed as a leftover.
+        with inputs.blaming(image, "rewrite"), tempfile.TemporaryDirectory() as scratch:
+            new_image = _rewritten_image(hook, image, os.path.join(scratch, "vmlinuz"))
+    else:
+        hook.say(f"{image}: left as it is; to change that, set rewrite-image = yes")
+    if not hook.rewrite_modules(modules):
+        hook.say(f"{hook.release} has no modules to rewrite")
+    for link in linked_directories(modules):
+        hook.say(f"{link}: a link to another directory; its modules are NOT rewritten")
+    for initrd in initrds:
+        with suppress(NoCodeInside):  # microcode comes as an initrd of its own
+            hook.rewrite(initrd)
+    if new_image is not None:
+        _replace(image, new_image)
 
 
-def _rewrite_image(hook: Hook, image: str, staged: str) -> None:
-    """Nobody is watching, and this may be the only kernel: the independent checker must agree."""
+def _rewritten_image(hook: Hook, image: str, staged: str) -> bytes | None:
+    """None if nothing changes.
+
+    Nobody is watching, and this may be the only kernel: the independent checker must agree.
+    """
     from bulkhead_verify.check.files import verify
     from bulkhead_verify.errors import VerifyError
 
     replace(hook, config=replace(hook.config, kernel=NONE)).rewrite(image, staged)
     if filecmp.cmp(image, staged, shallow=False):
-        return
+        return None
     try:
         (verdict,) = verify(Path(image), Path(staged), hook.config.profile)
         doubt = verdict.error or next(map(str, verdict.differences), None)
@@ -221,6 +233,14 @@ def _rewrite_image(hook: Hook, image: str, staged: str) -> None:
             "set rewrite-image = no",
             image,
         )
+    return Path(staged).read_bytes()
+
+
+def _replace(path: str, data: bytes) -> None:
+    (source,) = inputs.find(path).sources
+    with outputs.InPlace() as output:
+        output.stage(source, data)
+        output.commit()
 
 
 def _dkms(hook: Hook, digest: str, key: str, certificate: str, module: str) -> None:
@@ -234,10 +254,8 @@ def _dkms(hook: Hook, digest: str, key: str, certificate: str, module: str) -> N
         bare = replace(settings, sign_key=None, sign_command=None, sign_cert=None)
         replace(hook, config=replace(bare, unsigned="always")).rewrite(module)
 
-    (source,) = inputs.find(module).sources
-    with inputs.blaming(module), outputs.InPlace() as output:
-        output.stage(source, signer.sign_module(_elf_of(module), None, digest))
-        output.commit()
+    with inputs.blaming(module):
+        _replace(module, signer.sign_module(_elf_of(module), None, digest))
 
 
 def _built_for(module: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..inputs import is_within
 from . import script_of
 
 MODULE_NAME = re.compile(r".*\.ko(\.(gz|xz|zst|bz2|lz4|lzo))?", re.DOTALL)
@@ -54,6 +55,15 @@ class System:
 
     def _first(self, *places: str) -> str | None:
         return next(filter(os.path.exists, map(self.path, places)), None)
+
+
+def linked_directories(tree: str) -> Iterator[str]:
+    """The links by which depmod would leave `tree` and find modules."""
+    for directory, subdirectories, _ in os.walk(tree):
+        for name in sorted(set(subdirectories) - {"build", "source"}):
+            path = os.path.join(directory, name)
+            if not is_within(path, tree) and any(modules_in(path)):
+                yield path
 
 
 def modules_in(tree: str) -> Iterator[str]:
