@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import bulkhead_rewrite
-from support import byte_search
+from support import byte_search, miniature
 from support.command import audit, bulkhead, error_line, findings
 from support.installed import COMMAND
 from support.process import run
@@ -37,6 +37,20 @@ def sha256(path):
 def test_help_has_examples_and_exit_codes(command):
     text = bulkhead(*command, "--help", status=0).stdout
     assert "examples:" in text and "2  error or incomplete" in text
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("audit", ["initramfs", ".deb", ".rpm"]),
+        ("rewrite", ["initramfs", ".deb"]),
+        ("verify", []),
+        ("explain", []),
+    ],
+)
+def test_help_names_just_the_archives_that_a_command_takes(command, expected):
+    text = bulkhead(command, "--help", status=0).stdout
+    assert [word for word in ("initramfs", ".deb", ".rpm", "package") if word in text] == expected
 
 
 def test_version_loads_no_heavy_library():
@@ -130,6 +144,37 @@ def test_the_text_opens_with_the_verdict_and_its_advice_works(tmp_path):
     (advice,) = (line for line in text.splitlines() if order[0] in line)
     bulkhead(*shlex.split(advice)[1:], status=0)
     assert [finding["kind"] for finding in findings(audit("it's.ko.bulkhead"))] == ["intended"]
+
+
+def test_the_advice_covers_what_the_audit_was_asked_for(tmp_path):
+    put(tmp_path / "m.ko", module("mov $0x7ad8000f, %eax"))  # hides ltr, of the strict profile
+    exporting = f"""
+        {miniature.function(CLEAN)}
+        .section .rodata
+        .asciz "Linux version 6.1.0-test (x)"
+    1:  .asciz "f"
+        .section __ksymtab, "a"
+        .long f - ., 1b - ., 0
+    """
+    put(tmp_path / "the kernel", miniature.image(exporting))
+    options = ["--only", "ltr", "--kernel", "the kernel"]
+    text = bulkhead("audit", "m.ko", *options, status=1).stdout
+    (advice,) = (line for line in text.splitlines() if "bulkhead-rewrite rewrite" in line)
+    assert shlex.split(advice)[-2:] == options[-2:]
+    bulkhead(*shlex.split(advice)[1:], status=0)
+    audit("m.ko.bulkhead", *options, status=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "state"), [([], "on, allowing 0"), (["--no-builtin-allow"], "off")]
+)
+def test_a_call_to_fentry_is_counted_apart_from_the_allow_list(tmp_path, options, state):
+    source = miniature.function("absolute __mcount_loc; call __fentry__; 1:")
+    source += "\n.org 1b + 0x300f, 0xcc\n" + miniature.function(CLEAN, "__fentry__")
+    image = put(tmp_path / "vmlinux", miniature.image(source))
+    text = bulkhead("audit", image, *options, status=0).stdout
+    assert f"Built-in allow-list: {state}" in text
+    assert "__fentry__, which ftrace overwrites at boot: 1." in text
 
 
 def test_a_big_tree_is_summarised_by_file(tmp_path):

@@ -223,6 +223,12 @@ def test_rewriting_an_rpm_or_a_unified_image_is_refused_with_the_remedy(tmp_path
         bulkhead_rewrite.rewrite(path.parent)
     assert snapshot(tmp_path) == before
 
+    for given in (path, path.parent):
+        text = bulkhead("audit", given, status=1).stdout
+        assert line.removeprefix("bulkhead-rewrite: ") in text
+        assert "bulkhead-rewrite rewrite" not in text
+        assert ("the other files" in text) == given.is_dir()
+
 
 def test_a_package_without_kernel_code_is_an_error_only_when_named(tmp_path):
     put(tmp_path / "pool/a.ko", dirty())

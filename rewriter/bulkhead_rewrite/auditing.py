@@ -56,6 +56,8 @@ def audit(
         errors=tuple(sorted(survey.errors)),
         builtin_allow=builtin_allow,
         kernel=settings.kernel.release if settings.kernel else None,
+        kernel_path=None if kernel is None else os.fspath(kernel),
+        unrewritable=tuple(sorted(survey.unrewritable)),
     )
     return acceptance(result)
 
@@ -79,6 +81,7 @@ class _Survey:
     files: dict[tuple[str, str], FileAudit] = field(default_factory=dict)
     skipped: set[Skipped] = field(default_factory=set)
     errors: set[Skipped] = field(default_factory=set)
+    unrewritable: set[Skipped] = field(default_factory=set)
 
     def visit(self, sources: Sequence[inputs.Source]) -> set[str]:
         """Audit `sources`, and return the paths of those that gave a scan or an error."""
@@ -105,7 +108,12 @@ class _Survey:
         try:
             with nesting.opened(source, kind) as inside:
                 self.skipped.update(inside.skipped)
-                return None if self.visit(inside.sources) else nesting.without_code(source, kind)
+                if not self.visit(inside.sources):
+                    return nesting.without_code(source, kind)
+                if inside.remedy:
+                    why = nesting.not_rewritable(kind, inside.remedy)
+                    self.unrewritable.update(Skipped(path, why) for path in source.paths)
+                return None
         except InputError as error:
             return error
 

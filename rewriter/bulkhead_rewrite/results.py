@@ -63,6 +63,8 @@ class AuditResult:
     allow: str | None = None  # the paths of the files that the findings were held against
     baseline: str | None = None
     stale: tuple[StaleEntry, ...] = ()
+    kernel_path: str | None = None  # of the image that has that release
+    unrewritable: tuple[Skipped, ...] = ()  # archives with code that `rewrite` refuses, and why
 
     @property
     def findings(self) -> list[Finding]:

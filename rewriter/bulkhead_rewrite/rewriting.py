@@ -128,8 +128,7 @@ class _Tour:
         known = len(self.files)
         with nesting.opened(source, kind, parallel.cores(self.jobs)) as inside:
             if inside.remedy and any(map(inputs.may_hold_code, inside.sources)):
-                problem = f"this {kind.value} can be audited but not rewritten; {inside.remedy}"
-                raise InputError(problem, source.path)
+                raise InputError(nesting.not_rewritable(kind, inside.remedy), source.path)
             self.skipped += inside.skipped
             self.visit(inside.sources, inside.stage)
             if len(self.files) == known:

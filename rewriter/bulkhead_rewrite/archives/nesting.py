@@ -100,5 +100,9 @@ def without_code(source: Source, kind: ArchiveKind) -> InputError | Skipped:
     return Skipped(source.path, problem)
 
 
+def not_rewritable(kind: ArchiveKind, remedy: str) -> str:
+    return f"this {kind.value} can be audited but not rewritten; {remedy}"
+
+
 def _named_like_code(name: str) -> bool:
     return bool(NAMED_LIKE_CODE.fullmatch(posixpath.basename(name)))

@@ -34,7 +34,8 @@ def parser() -> options.Parser:
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
     add = parser.add_argument
-    add("inputs", metavar="INPUT", nargs="+", help=options.INPUT_HELP)
+    kinds = f"{options.CODE_HELP}, a directory, an initramfs, a .deb, an .rpm or a unified image"
+    add("inputs", metavar="INPUT", nargs="+", help=kinds)
     parser.add_list("--only", "PATTERN", "look for these patterns alone, such as wrmsr,mov-cr")
     add(
         "--format",

@@ -8,7 +8,7 @@ from typing import NoReturn
 from ..errors import InputError
 
 PROGRAM = "bulkhead-rewrite"
-INPUT_HELP = "a vmlinux, a bzImage, an object, a module, a directory, an initramfs or a package"
+CODE_HELP = "a vmlinux, a bzImage, an object, a module"
 EXIT_STATUS = """\
 exit status:
   0  clean, or done

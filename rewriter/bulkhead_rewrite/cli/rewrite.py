@@ -25,7 +25,7 @@ def parser() -> options.Parser:
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
     add = parser.add_argument
-    add("input", metavar="INPUT", help=options.INPUT_HELP)
+    add("input", metavar="INPUT", help=f"{options.CODE_HELP}, a directory, an initramfs or a .deb")
     add("-o", "--output", metavar="OUT", type=options.path, help="(default: INPUT.bulkhead)")
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")

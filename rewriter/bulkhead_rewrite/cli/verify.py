@@ -28,7 +28,8 @@ def parser() -> options.Parser:
         description="Account for every changed byte, and run each edit against the original.",
         epilog=EPILOG,
     )
-    parser.add_argument("original", metavar="ORIGINAL", type=options.path, help=options.INPUT_HELP)
+    kinds = f"{options.CODE_HELP} or a directory"
+    parser.add_argument("original", metavar="ORIGINAL", type=options.path, help=kinds)
     parser.add_argument("rewritten", metavar="REWRITTEN", type=options.path, help="its rewrite")
     parser.add_list("--profile", "NAME", "the patterns that must be gone: default, or strict")
     parser.add_jobs_option()

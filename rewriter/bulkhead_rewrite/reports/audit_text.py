@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from .. import patterns
 from ..findings import Finding
-from ..results import AuditResult, FileAudit
+from ..results import AuditResult, FileAudit, Skipped
 from . import phrases, verdict
 from .layout import Cell, counted, paragraphs, shell_word, table
 
@@ -77,9 +78,14 @@ def _next_step(result: AuditResult) -> list[str]:
         files = [file for file in result.files if _belongs(file.path, path) and _open(file)]
         if not files:
             continue
+        if obstacles := [each for each in result.unrewritable if _belongs(each.path, path)]:
+            lines += _way_around(obstacles, files, path)
+            continue
         command = f"  bulkhead-rewrite rewrite {shell_word(path)}"
-        if result.profiles != ("default",):
-            command += f" --profile {','.join(result.profiles)}"
+        if (profiles := _profiles_for(result)) != ("default",):
+            command += f" --profile {','.join(profiles)}"
+        if result.kernel_path:
+            command += f" --kernel {shell_word(result.kernel_path)}"
         if any(file.signed for file in files):
             command += " --unsigned"
             signed = True
@@ -95,6 +101,25 @@ def _next_step(result: AuditResult) -> list[str]:
         if any(map(_open, result.files))
         else []
     )
+
+
+def _way_around(obstacles: Sequence[Skipped], files: Sequence[FileAudit], root: str) -> list[str]:
+    """`rewrite` refuses a whole input for one archive in it, even for one without findings."""
+    reasons = phrases.reasons_not_scanned(
+        [each for each in obstacles if any(_belongs(file.path, each.path) for file in files)]
+    )
+    if any(all(not _belongs(file.path, each.path) for each in obstacles) for file in files):
+        reasons.append(
+            f"{root}: `rewrite` refuses the whole of it, for {obstacles[0].path}; "
+            "give it the other files one by one"
+        )
+    return [f"  {reason}" for reason in reasons]
+
+
+def _profiles_for(result: AuditResult) -> tuple[str, ...]:
+    """--only may name a pattern outside the profiles, and `rewrite` has no such option."""
+    covered = set(result.patterns) <= set(patterns.select(result.profiles).names)
+    return result.profiles if covered else ("strict",)
 
 
 def _belongs(path: str, root: str) -> bool:

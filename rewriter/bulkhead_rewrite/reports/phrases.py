@@ -52,6 +52,8 @@ def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
         ]
     allowed = [f for f in findings if f.status == "allowed" and not f.allowed_by]
     reasons = Counter(finding.reason for finding in allowed if finding.kind == "intended")
+    if boot_patched := sum(finding.lifetime == "boot-patched" for finding in findings):
+        lines.append(f"In calls to __fentry__, which ftrace overwrites at boot: {boot_patched:,}.")
     if not builtin_allow:
         return [*lines, "Built-in allow-list: off."]
     lines.append(f"Built-in allow-list: on, allowing {reasons.total():,} (see --no-builtin-allow).")
