@@ -1,4 +1,4 @@
-"""strip, depmod, drgn and perf on rewritten code, which keeps the original's build ID."""
+"""strip, kmod, drgn and perf on rewritten code, which keeps the original's build ID."""
 
 import re
 import shutil
@@ -16,6 +16,7 @@ from support import apt, distro, installed, module_build
 from support.cache import filled
 from support.command import audit, snapshot
 from support.process import run
+from support.specimens import put
 
 pytestmark = pytest.mark.kernel
 
@@ -61,10 +62,20 @@ def test_a_stripped_rewrite_is_clean_and_loads(tmp_path, cloud, planted):
         initramfs.add_file(f"/{copy.name}", copy.read_bytes())
     audit(tmp_path, "--kernel", cloud.image, status=0)
 
+    modules = tmp_path / "root/lib/modules" / cloud.release
+    put(modules / "extra/planted.ko.xz", rewritten.read_bytes())
+    run("/sbin/depmod", "--basedir", tmp_path / "root", cloud.release)
+    for file in filter(Path.is_file, modules.rglob("*")):
+        initramfs.add_file(f"/{file.relative_to(tmp_path / 'root')}", file.read_bytes())
+    initramfs.add_program(Path("/sbin/modprobe"))
+
     with boot(cloud.image, initramfs, Machine()) as guest:
         for name in STRIPPERS:
             steps = f"insmod /{name}.ko; cat {PARAMETERS}/value; rmmod planted"
             assert guest.check(steps) == "0x7a300f11\n"
+        # By its path, since the shell would take busybox's own.
+        assert "kmod version" in guest.check("/bin/modprobe --version")
+        assert guest.check(f"/bin/modprobe planted; cat {PARAMETERS}/value") == "0x7a300f11\n"
 
 
 def test_depmod_writes_the_same_indexes(tmp_path, cloud, rewritten):
