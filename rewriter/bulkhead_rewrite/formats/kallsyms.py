@@ -21,6 +21,7 @@ ALIGNMENT = 8
 TOKEN_COUNT = 256
 NAMES_PER_MARKER = 256
 LONGEST_NAME = 512  # KSYM_NAME_LEN
+CHUNK = 1 << 14  # tokens to expand at a time, so that the work stays in the cache
 KERNEL_MAP = 0xFFFF_FFFF_8000_0000  # __START_KERNEL_map
 
 # A character that occurs in some name is its own token, so the digits stand in a row.
@@ -39,7 +40,7 @@ class Kallsyms:
     addresses: NDArray[np.uint64]
     types: bytes  # one nm letter each
     text: bytes  # every name, with a NUL after it
-    name_offsets: NDArray[np.int32]
+    name_offsets: NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,18 +172,24 @@ def _addresses(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | No
     return addresses if (addresses[1:] >= addresses[:-1]).all() else None
 
 
-def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, bytes, NDArray[np.int32]] | None:
-    """Replace every token number by its text in one gather."""
-    lengths = tokens.lengths.take(names.stream)
-    lengths[names.starts] = 0
-    lengths[names.starts[names.stream[names.starts] >= 0x80] + 1] = 0
-    positions = np.cumsum(lengths, dtype=np.int32) - lengths
-    sources = np.repeat(tokens.offsets.take(names.stream) - positions, lengths)
-    sources += np.arange(len(sources), dtype=np.int32)
-    text = tokens.text.take(sources)
+def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, bytes, NDArray[np.int64]] | None:
+    """Replace every token number by its text."""
+    is_token = np.ones(len(names.stream), bool)
+    is_token[names.starts] = is_token[names.starts[names.stream[names.starts] >= 0x80] + 1] = False
+    pieces, firsts, size = [], [], 0
+    for start in range(0, len(names.stream), CHUNK):
+        chunk = slice(start, start + CHUNK)
+        numbers = names.stream[chunk].astype(np.intp)
+        lengths = tokens.lengths.take(numbers) * is_token[chunk]
+        positions = lengths.cumsum() - lengths
+        sources = (tokens.offsets.take(numbers) - positions).repeat(lengths)
+        pieces.append(tokens.text.take(sources + np.arange(len(sources))))
+        named = names.starts[slice(*names.starts.searchsorted((chunk.start, chunk.stop)))]
+        firsts.append(positions.take(named - start) + size)
+        size += len(sources)
 
     # Each name opens with its type letter, whose place can then serve as the separator.
-    letters = positions[names.starts]
+    text, letters = np.concatenate(pieces), np.concatenate(firsts)
     if letters[-1] >= len(text) or not np.diff(letters).all():
         return None
     types = text[letters].tobytes()
