@@ -21,6 +21,7 @@ _EXPECTED = re.compile(
     # These depend on how the host scheduled QEMU, not on the kernel.
     r"|^hrtimer: interrupt took"
     r"|^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT)"
+    r"|^APIC calibration not consistent with PM-Timer"
     r"|^clocksource: Long readout interval"
     r"|^sched: (RT throttling activated|DL replenish lagged)"
     r"|^workqueue: .* hogged CPU"

@@ -140,7 +140,12 @@ class _Xz(ModuleCodec):
 
     # Kernels are packed with lc=3. One more bit of literal context suits machine code better.
     # That usually wins enough room at the kernel's own level of effort, which is the quickest.
-    TUNINGS = ({"preset": 6, "dict_size": 32 * MIB, "lc": 4}, {"lc": 4}, {"lc": 4, "pb": 1}, {})
+    TUNINGS: tuple[dict[str, Any], ...] = (
+        {"preset": 6, "dict_size": 32 * MIB, "lc": 4},
+        {"lc": 4},
+        {"lc": 4, "pb": 1},
+        {},
+    )
 
     def compress(self, data: bytes) -> bytes:
         # The module loader allocates the dictionary at its declared size.
