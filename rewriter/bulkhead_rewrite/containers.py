@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from .errors import InputError
 from .formats import compression, module_signature, pe
 from .formats.bzimage import BzImage, is_bzimage
+from .formats.compression import Stream
 from .limits import Allowance, OverLimit
 
 if TYPE_CHECKING:
@@ -148,14 +149,17 @@ class Unwrapped:
         return elf
 
 
-def unwrap(data: bytes, allowance: Allowance | None = None, head: bytes = b"") -> Unwrapped:
-    """`head` is from `content_head`, if the caller has it."""
+def unwrap(
+    data: bytes, allowance: Allowance | None = None, stream: Stream | None = None
+) -> Unwrapped:
+    """`stream` is from `module_stream`, if the caller has begun to read one."""
     codec = compression.module_codec(data)
     if codec is None:
         return _unwrap_plain(data, allowance)
-    if not is_code(head := head or codec.peek(data, HEAD_SIZE)):
+    stream = stream or Stream(codec, data, allowance)
+    if not is_code(head := stream.head(HEAD_SIZE)):
         raise _unrecognised(head)
-    content, rest = codec.decompress(data, allowance=allowance)
+    content, rest = stream.whole()
     if rest.strip(b"\0"):
         raise InputError(
             f"more data follows the {codec.name} stream, and the kernel would not read it; "
@@ -165,11 +169,17 @@ def unwrap(data: bytes, allowance: Allowance | None = None, head: bytes = b"") -
     return Unwrapped(inner.elf, (*inner.layers, _Compressed(codec)))
 
 
+def module_stream(data: Data, allowance: Allowance | None) -> Stream | None:
+    """The content, if `data` is compressed as a module may be."""
+    codec = compression.module_codec(data[:16])
+    return Stream(codec, data, allowance) if codec else None
+
+
 def content_head(data: Data, allowance: Allowance | None = None) -> bytes:
     """How the content begins, compressed or not, without reading all of a large file."""
+    if stream := module_stream(data, allowance):
+        return stream.head(HEAD_SIZE)
     head = data[:HEAD_SIZE]
-    if codec := compression.module_codec(head):
-        return codec.peek(data, HEAD_SIZE, allowance)
     if decoder := compression.archive_codec(head):  # of these, only an initramfs is opened
         try:
             content = decoder.peek(data, HEAD_SIZE, allowance)

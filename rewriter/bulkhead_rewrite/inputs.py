@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from . import containers
-from .containers import ArchiveKind
+from .containers import HEAD_SIZE, ArchiveKind
 from .errors import InputError, NotKernelCode
 from .extents import Extent
+from .formats.compression import Stream
 from .limits import LARGEST_FILE, Allowance, OverLimit
 from .results import Skipped
 
@@ -170,8 +171,9 @@ def examine(
     """Apply `work` to a file of kernel code. None stands for a file of no interest."""
     with blaming(source.path), source.open() as content:
         initramfs = any(NAMED_LIKE_INITRAMFS.fullmatch(os.path.basename(p)) for p in source.paths)
+        stream = containers.module_stream(content, allowance := source.allowance())
         try:
-            head = containers.content_head(content, source.allowance())
+            head = stream.head(HEAD_SIZE) if stream else containers.content_head(content, allowance)
         except InputError as error:
             if source.must_be_code or initramfs or isinstance(error, OverLimit):
                 raise
@@ -189,19 +191,21 @@ def examine(
                 return Skipped(source.path, reason) if reason else None
         if source.packed and len(content) > LARGEST_FILE:
             raise InputError("over the limit of 2 GiB for a member; unpack it and give the file")
-        data = content[:]
-    with blaming(source.path):
-        return _examine_code(source, head, data, work)
+        return _examine_code(source, head, content[:], stream, work)
 
 
 def _examine_code(
-    source: Source, head: bytes, data: bytes, work: Callable[[bytes, containers.Unwrapped], Result]
+    source: Source,
+    head: bytes,
+    data: bytes,
+    stream: Stream | None,
+    work: Callable[[bytes, containers.Unwrapped], Result],
 ) -> Result | Skipped | None:
     # An archive is a slice of a whole system: programs, libraries and firmware are expected there.
     may_be_other = source.packed and not source.must_be_code and head.startswith(b"\x7fELF")
     if may_be_other and not containers.may_be_kernel_elf(head):
         return None
-    code = containers.unwrap(data, source.allowance(), head)
+    code = containers.unwrap(data, source.allowance(), stream)
     if may_be_other and containers.is_plain_object(code.elf):
         return None
     try:

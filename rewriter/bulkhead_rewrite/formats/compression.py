@@ -24,24 +24,11 @@ class Decoder(ABC):
         self, data: bytes, limit: int = LARGEST_FILE, allowance: Allowance | None = None
     ) -> tuple[bytes, bytes]:
         """The content of the first stream in `data`, and the bytes that follow that stream."""
-        pieces, size, rest = [], 0, b""
-        for piece, end in self.pieces(data, allowance):
-            pieces.append(piece)
-            size += len(piece)
-            if size > limit:
-                raise self._damaged(f"it unpacks to more than {limit:,} bytes")
-            if end is not None:
-                rest = data[end:]
-        return b"".join(pieces), rest
+        return Stream(self, data, allowance).whole(limit)
 
     def peek(self, data: Data, size: int, allowance: Allowance | None = None) -> bytes:
         """The first `size` bytes of the content, without unpacking the rest."""
-        head = b""
-        for piece, _ in self.pieces(data, allowance):
-            head += piece[:size]
-            if len(head) >= size:
-                break
-        return head[:size]
+        return Stream(self, data, allowance).head(size)
 
     def pieces(self, data: Data, allowance: Allowance | None) -> Iterator[tuple[bytes, int | None]]:
         """The content piece by piece; with the last piece, the offset where the stream ends."""
@@ -60,8 +47,38 @@ class Decoder(ABC):
     @abstractmethod
     def _pieces(self, data: Data) -> Iterator[tuple[bytes, int | None]]: ...
 
-    def _damaged(self, detail: object) -> InputError:
+    def damaged(self, detail: object) -> InputError:
         return InputError(f"the {self.name} stream is damaged ({detail}); fetch or build it again")
+
+
+class Stream:
+    """Content that is unpacked only as far as it is asked for, and only once."""
+
+    def __init__(self, decoder: Decoder, data: Data, allowance: Allowance | None) -> None:
+        self._decoder, self._data = decoder, data
+        self._coming = decoder.pieces(data, allowance)
+        self._pieces: list[bytes] = []
+        self._size, self._end = 0, len(data)
+
+    def head(self, size: int) -> bytes:
+        self._unpack(size)
+        return b"".join([piece[:size] for piece in self._pieces])[:size]
+
+    def whole(self, limit: int = LARGEST_FILE) -> tuple[bytes, bytes]:
+        """The content, and the bytes that follow the stream. This uses the stream up."""
+        self._unpack(limit + 1)
+        if self._size > limit:
+            raise self._decoder.damaged(f"it unpacks to more than {limit:,} bytes")
+        content, self._pieces = b"".join(self._pieces), []
+        return content, self._data[self._end :]
+
+    def _unpack(self, size: int) -> None:
+        while self._size < size and (found := next(self._coming, None)):
+            piece, end = found
+            self._pieces.append(piece)
+            self._size += len(piece)
+            if end is not None:
+                self._end = end
 
 
 class Codec(Decoder):
@@ -95,12 +112,12 @@ class _Fed(Decoder):
             try:
                 piece = decoder.decompress(feed)
             except bad_data as error:
-                raise self._damaged(error) from None
+                raise self.damaged(error) from None
             if decoder.eof:
                 yield piece, start - len(decoder.unused_data)
                 return
             yield piece, None
-        raise self._damaged("it is truncated")
+        raise self.damaged("it is truncated")
 
 
 class ModuleCodec(_Fed, Codec):
@@ -248,13 +265,13 @@ class _LegacyLz4(Codec):
                 continue
             end = position + int.from_bytes(word, "little")
             if end > len(data):
-                raise self._damaged("it is truncated")
+                raise self.damaged("it is truncated")
             if end - position > 2 * self.BLOCK_SIZE:
-                raise self._damaged(f"bad block at byte {position:,}")
+                raise self.damaged(f"bad block at byte {position:,}")
             try:
                 piece = lz4.block.decompress(data[position:end], self.BLOCK_SIZE)
             except lz4.block.LZ4BlockError:
-                raise self._damaged(f"bad block at byte {position:,}") from None
+                raise self.damaged(f"bad block at byte {position:,}") from None
             yield piece, None
             position = end
         yield b"", position
