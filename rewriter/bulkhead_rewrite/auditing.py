@@ -6,13 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from . import engine, inputs, parallel
+from . import inputs, parallel
+from .background import sha256_later
 from .containers import ArchiveKind, Unwrapped
-from .digest import sha256_later
 from .errors import InputError
-from .findings import Settings
+from .findings import Scan
 from .results import AuditResult, FileAudit, Skipped
-from .settings import choose
 
 
 def audit(
@@ -34,12 +33,18 @@ def audit(
     """
     if not paths:
         raise InputError("nothing to audit; give a file or a directory")
-    settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts)
-    acceptance = _acceptance(allow, baseline)
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
+    if len(sources) == 1:
+        sources = {inputs.read_ahead(*sources)}
+    # Only now, since importing these takes longer than reading a vmlinux.
+    from .engine import audit_elf
+    from .settings import choose
 
-    survey = _Survey(settings, jobs, progress)
+    settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts)
+    acceptance = _acceptance(allow, baseline)
+
+    survey = _Survey(partial(audit_elf, settings=settings), jobs, progress)
     survey.skipped.update(entry for each in found for entry in each.skipped)
     examined = survey.visit(sorted(sources, key=lambda source: source.paths))
     for each in _without_code(found, examined):
@@ -74,7 +79,7 @@ def _acceptance(
 
 @dataclass
 class _Survey:
-    settings: Settings
+    audit_elf: Callable[[bytes], Scan]
     jobs: int | None
     progress: parallel.Progress | None
     # A name may contain `!/`, so only path and hash together are sure to tell two files apart.
@@ -87,7 +92,7 @@ class _Survey:
         """Audit `sources`, and return the paths of those that gave a scan or an error."""
         examined: set[str] = set()
         archives = {}
-        work = partial(_audit_file, settings=self.settings)
+        work = partial(_audit_file, audit_elf=self.audit_elf)
         with closing(parallel.each(work, sources, self.jobs, self.progress)) as outcomes:
             for source, outcome in outcomes:
                 if isinstance(outcome, ArchiveKind):
@@ -132,11 +137,11 @@ class _Survey:
 
 
 def _audit_file(
-    source: inputs.Source, settings: Settings
+    source: inputs.Source, audit_elf: Callable[[bytes], Scan]
 ) -> FileAudit | ArchiveKind | Skipped | None:
     def scan(data: bytes, code: Unwrapped) -> FileAudit:
         sha256 = sha256_later(data)
-        result = engine.audit_elf(code.elf, settings)
+        result = audit_elf(code.elf)
         return FileAudit(source.path, sha256(), code.format, code.signed, result)
 
     return inputs.examine(source, scan)

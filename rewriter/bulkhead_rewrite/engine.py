@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from .errors import InputError
 from .findings import Edit, Finding, Refusal, Rewrite, Scan, Settings
@@ -21,8 +21,7 @@ _UNFORESEEN = "the rescan of the output found it, although every edit checked ou
 Place = tuple[str, int]  # section and offset
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     output: bytes
     edits: tuple[Edit, ...]
     causes: dict[Place, str]

@@ -1,8 +1,8 @@
 """The standalone gates of gate-stubs/, and how to recognise one by its bytes."""
 
 import tomllib
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from .draft import Draft
 from .patterns import DATA
@@ -14,8 +14,7 @@ MARK = b"\x0f\x1f\x80BKH" + bytes([CONVENTION])  # the first instruction of ever
 STANDALONE = "standalone"
 
 
-@dataclass(frozen=True)
-class Stub:
+class Stub(NamedTuple):
     name: str
     code: bytes  # up to the return
     instruction: int  # offsets in the code

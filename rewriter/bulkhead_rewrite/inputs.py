@@ -5,10 +5,12 @@ import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 from . import containers
+from .background import WORTH_A_THREAD, later
 from .containers import HEAD_SIZE, ArchiveKind
 from .errors import InputError, NotKernelCode
 from .extents import Extent
@@ -61,6 +63,7 @@ class Source:
     status: os.stat_result  # of the file on disk that is, or holds, this one
     must_be_code: bool
     packed: Packed | None = None
+    ahead: Callable[[], bytes] | None = None  # its bytes, which are being read already
 
     @property
     def path(self) -> str:
@@ -146,6 +149,15 @@ def find(path: str) -> Input:
     return Input(root, entries, sources, tuple(skipped))
 
 
+def read_ahead(source: Source) -> Source:
+    """Start reading a large ELF file while the caller gets ready for it."""
+    if WORTH_A_THREAD <= source.size <= LARGEST_FILE and source.must_be_code:
+        with blaming(source.path), source.open() as content:
+            if content[:4] == containers.ELF_MAGIC:
+                return replace(source, ahead=later(Path(source.path).read_bytes))
+    return source
+
+
 def is_within(path: str, directory: str) -> bool:
     directory = os.path.realpath(directory)
     return os.path.commonpath([os.path.realpath(path), directory]) == directory
@@ -191,7 +203,8 @@ def examine(
                 return Skipped(source.path, reason) if reason else None
         if source.packed and len(content) > LARGEST_FILE:
             raise InputError("over the limit of 2 GiB for a member; unpack it and give the file")
-        return _examine_code(source, head, content[:], stream, work)
+        data = source.ahead() if source.ahead else content[:]
+        return _examine_code(source, head, data, stream, work)
 
 
 def _examine_code(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .cells import ANY, CELL_CODES, LOW_NIBBLE
 from .errors import InputError
@@ -15,8 +15,7 @@ DATA = Path(__file__).parent / "data"
 DATA_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(NamedTuple):
     """One spelling of a pattern. `accepts[i][cell]` is 1 where byte i may be that cell."""
 
     pattern: str

@@ -5,6 +5,7 @@ The first two cases are tried for every field. The third needs an *opening*: two
 bytes that begin a sequence. Those are rare, so they are found once, with the stored sequences.
 """
 
+from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -92,10 +93,10 @@ class Sieve:
         return not cells or not (self.may_start_in(cells) or any(entered))
 
     def _may_start(self, cells: tuple[int, ...]) -> bool:
-        return any(
-            all(accepts[cell] for accepts, cell in zip(encoding.accepts, cells, strict=False))
-            for encoding in self.patterns.starting_with[cells[0]]
-        )
+        for encoding in self.patterns.starting_with[cells[0]]:
+            if _accepted(encoding, cells) == min(len(cells), len(encoding.accepts)):
+                return True
+        return False
 
     def _first_pairs(self, code: NDArray[np.uint8], start: int) -> list[int]:
         chunk = code[start : start + CHUNK + 1]
@@ -113,11 +114,7 @@ class Sieve:
         """The encodings that `cells` start with, and the most cells that leave one unfinished."""
         whole, opened = [], 0
         for encoding in self.patterns.starting_with[cells[0]]:
-            matched = 0
-            for accepts, cell in zip(encoding.accepts, cells, strict=False):
-                if not accepts[cell]:
-                    break
-                matched += 1
+            matched = _accepted(encoding, cells)
             if matched == len(encoding.accepts):
                 whole.append(encoding)
                 matched -= 1
@@ -154,6 +151,16 @@ class Sieve:
         thirds = np.bitwise_or.reduce(plain.reshape(len(plain), -1, 32), axis=1)
         tops = np.bitwise_or.reduce([np.roll(plain, -step, 1) for step in range(TOP_STEPS)])
         return list(np.hstack([self._accepting, thirds, tops]))
+
+
+def _accepted(encoding: Encoding, cells: Sequence[int]) -> int:
+    """How many of the leading cells fit."""
+    count = 0
+    for accepts, cell in zip(encoding.accepts, cells, strict=False):
+        if not accepts[cell]:
+            break
+        count += 1
+    return count
 
 
 @cache

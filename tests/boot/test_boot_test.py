@@ -108,7 +108,7 @@ def test_memory_is_judged_by_its_bytes_under_busy_pti(cloud, rewritten, programs
         == ("wrmsr", "other", "unintended", "open", False)
         and "bpf" in f"{f.symbol} {f.owner}"
         for f in set(after) - set(before)
-    )
+    ), set(after) - set(before)
 
     # Without the static audit nothing is allowed, but gates and entry code are still told.
     assert addresses(unaided, "gate") == addresses(after, "gate") != set()

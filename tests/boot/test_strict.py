@@ -29,7 +29,7 @@ def test_modules_come_out_clean(name, part, tmp_path):
     files = json.loads(report.read_text())["files"]
     removed = [f["pattern"] for file in files for f in file["before"] if f["status"] == "open"]
     print(f"{len(removed):,} findings removed from {len(files):,} modules")
-    assert {"sldt", "mov-dr"} <= set(removed)
+    assert {"sldt", "lldt"} <= set(removed)
 
 
 @pytest.mark.accept

@@ -5,7 +5,6 @@ inside `run`, so that --help and --version stay instant.
 """
 
 import argparse
-import atexit
 import gc
 import os
 import re
@@ -43,9 +42,8 @@ examples:
 def main(argv: Sequence[str] | None = None) -> int:
     # NumPy would start a thread per core, for linear algebra that is never asked of it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Little of what a run allocates is ever garbage, and at the end none of it matters.
+    # Little of what a run allocates is ever garbage.
     gc.set_threshold(20_000, 2)
-    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, _unwind)
     words = list(sys.argv[1:] if argv is None else argv)
     pins.hide_from_process_list(words)

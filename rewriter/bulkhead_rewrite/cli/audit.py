@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 from typing import TYPE_CHECKING
 
@@ -95,6 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
             terminal.complain(f"{file.path}: the audit is incomplete: {'; '.join(file.scan.gaps)}")
     if arguments.write_baseline and result.incomplete:
         raise InputError("not written, since the audit is incomplete", arguments.write_baseline)
+    gc.freeze()  # or leaving would begin with a search for garbage
     return result.exit_status(arguments.fail_on)
 
 

@@ -11,8 +11,7 @@ accepted only when every table agrees with its neighbours.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,8 +32,7 @@ SEQUENCE_WIDTHS = (0, 3, 4)
 Size = TypeVar("Size", int, NDArray[np.int64])
 
 
-@dataclass(frozen=True, eq=False)
-class Kallsyms:
+class Kallsyms(NamedTuple):
     """Parallel columns, in table order, which is by address."""
 
     addresses: NDArray[np.uint64]
@@ -43,8 +41,7 @@ class Kallsyms:
     name_offsets: NDArray[np.int64]
 
 
-@dataclass(frozen=True, eq=False)
-class _Tokens:
+class _Tokens(NamedTuple):
     start: int
     end: int  # of the index that follows the table
     text: NDArray[np.uint8]
@@ -52,8 +49,7 @@ class _Tokens:
     lengths: NDArray[np.int32]
 
 
-@dataclass(frozen=True, eq=False)
-class _Names:
+class _Names(NamedTuple):
     """The compressed names: each is a ULEB128 length and that many token numbers."""
 
     count_offset: int

@@ -1,7 +1,8 @@
 """The whole audit of one ELF file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ..allowlist import AllowList
 from ..cells import signed
@@ -27,8 +28,7 @@ NO_TABLE_BOUNDS = (
 )
 
 
-@dataclass(frozen=True)
-class Audit:
+class Audit(NamedTuple):
     """A scan, with what the planner needs to act on it."""
 
     scan: Scan

@@ -1,7 +1,7 @@
 """The exact search of a small window, in every combination of slide and patched form."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..cells import SLIDE_COUNT, Cell, Cells
 from ..patterns import Encoding, PatternSet
@@ -12,8 +12,7 @@ _ALL_SLIDES = int.from_bytes(b"\1" * SLIDE_COUNT, "little")
 _ORIGINS = ("file", "relocated", "patched")
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(NamedTuple):
     """A sequence, with the forms that must be in place for it to appear."""
 
     start: int

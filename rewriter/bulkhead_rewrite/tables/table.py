@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from ..sieve import Sieve
 
 
-@dataclass(frozen=True)
-class Pointer:
+class Pointer(NamedTuple):
     """A field of an entry that holds an address."""
 
     offset: int
@@ -39,8 +38,7 @@ class Entry:
     raw: bytes
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """Bytes that may stand at `address` in the running kernel, in place of the stored ones."""
 
     address: int
