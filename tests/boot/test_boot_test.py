@@ -103,9 +103,10 @@ def test_memory_is_judged_by_its_bytes_under_busy_pti(cloud, rewritten, programs
         damaged = judge(guest, subject, without_halts(snapshot), static).findings
 
     assert set(before) <= set(after)
+    # The kernel gives a classic filter no symbol, so there is nothing to decode it from.
     assert any(
         (f.pattern, f.area, f.kind, f.status, f.predicted)
-        == ("wrmsr", "other", "unintended", "open", False)
+        == ("wrmsr", "other", "unknown", "open", False)
         and "bpf" in f"{f.symbol} {f.owner}"
         for f in set(after) - set(before)
     ), set(after) - set(before)
