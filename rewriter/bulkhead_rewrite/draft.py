@@ -32,11 +32,12 @@ class Draft:
         self.pages: dict[int, bytes] = {}
         self.ends = {region: region.end for region in program.code}
         self.fixups = Overlay(program.fixups.address, program.fixups.at, _ADDRESS, self.journal)
-        self.entries: dict[Table, Overlay[Entry]] = {
-            table: Overlay(table.sites, table.entry, _SITE, self.journal) for table in tables.all
-        }
         self.counted: dict[int, bool] = {}  # functions that gained or lost all counted calls
         self.grown: list[tuple[int, int]] = []  # code that now extends into its padding
+
+    @cached_property
+    def entries(self) -> dict[Table, Overlay[Entry]]:
+        return {t: Overlay(t.sites, t.entry, _SITE, self.journal) for t in self.tables.all}
 
     @cached_property
     def unwind(self) -> Unwind:

@@ -31,7 +31,7 @@ class Suspects:
     def windows(self, counted_callees: Addresses) -> set[Window]:
         """Every sequence that is not stored as such overlaps one of these."""
         windows, call_sites = set(), self.draft.tables.call_sites
-        for table in self.draft.tables.all:
+        for table in self.draft.tables.worth_sieving(self.sieve):
             for row in set(table.suspects(self.draft, self.sieve)):
                 entry = table.entry(row)
                 windows.add((entry.site, entry.site + max(table.site_size(entry, self.draft), 1)))

@@ -1,9 +1,11 @@
 """The kernel's tables that name text, one to a file."""
 
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache
 from typing import TypeVar
 
 from ..program.program import Program, Region
+from ..sieve import Sieve
 from .alternatives import Alternatives
 from .bugs import Bugs
 from .call_depth import CallSites
@@ -36,29 +38,48 @@ KINDS: tuple[type[Table], ...] = (
     RuntimeConstants,
 )
 
+# Without the kernel that a module loads into, only these tables' forms have a field that is known.
+_WITH_OWN_FIELDS = (JumpLabels, Alternatives, Paravirt, CallSites)
+
 Kind = TypeVar("Kind", bound=Table)
 
 
 class Tables:
+    """Each is read when first needed: most modules hold nothing that calls for all of theirs."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
-        named: dict[type[Table], list[Region]] = {kind: [] for kind in KINDS}
+        self._regions: dict[type[Table], list[Region]] = {kind: [] for kind in KINDS}
         for region in program.regions:
             if kind := kind_named(region.section.name):
-                named[kind].append(region)
-        # An image's entries hold addresses. An object's relocations are read in one go.
-        regions = [] if program.is_image else [r for found in named.values() for r in found]
-        pointers = program.relocations_of(*regions)
-        self.all = [
-            table
-            for kind, found in named.items()
-            if found or program.is_image
-            for table in kind.find(program, found, pointers)
-        ]
+                self._regions[kind].append(region)
+        self._is_alone = program.kernel is None
+        self._first = self._read(_WITH_OWN_FIELDS if self._is_alone else KINDS)
         self.call_sites = next(iter(self.of(CallSites)), None)
 
+    @cached_property
+    def all(self) -> list[Table]:
+        rest = [kind for kind in KINDS if self._is_alone and kind not in _WITH_OWN_FIELDS]
+        tables = self._first + self._read(rest)
+        return sorted(tables, key=lambda table: KINDS.index(type(table)))
+
     def of(self, kind: type[Kind]) -> list[Kind]:
-        return [table for table in self.all if isinstance(table, kind)]
+        tables = self._first if kind in _WITH_OWN_FIELDS else self.all
+        return [table for table in tables if isinstance(table, kind)]
+
+    def worth_sieving(self, sieve: Sieve) -> list[Table]:
+        """The others have no suspects, wherever their sites are."""
+        return self._first if _constant_forms_are_inert(sieve) else self.all
+
+    def _read(self, kinds: Sequence[type[Table]]) -> list[Table]:
+        program = self._program
+        kinds = [kind for kind in kinds if self._regions[kind] or program.is_image]
+        if not kinds:
+            return []
+        # An image's entries hold addresses. An object's relocations are read in one go.
+        regions = [region for kind in kinds for region in self._regions[kind]]
+        pointers = program.relocations_of(*[] if program.is_image else regions)
+        return [t for kind in kinds for t in kind.find(program, self._regions[kind], pointers)]
 
     @cached_property
     def orc(self) -> Orc | None:
@@ -68,6 +89,11 @@ class Tables:
             return None
         pointers = program.relocations_of(*[] if program.is_image else [region])
         return next(Orc.find(program, [region], pointers))
+
+
+@cache
+def _constant_forms_are_inert(sieve: Sieve) -> bool:
+    return all(kind.has_inert_constants(sieve) for kind in KINDS)
 
 
 @lru_cache(maxsize=1024)

@@ -41,6 +41,13 @@ class Retpolines(BranchTable):
     name = ".retpoline_sites"
     cause = "inline indirect branch"
 
+    @classmethod
+    @cache
+    def has_inert_constants(cls, sieve: Sieve) -> bool:
+        conditional = (bytes([ESCAPE, 0x80 + condition]) for condition in range(16))
+        opcodes = (b"\xe8", b"\xe9", b"\x2e\xe8", b"\x2e\xe9", *conditional)
+        return all(sieve.is_inert(code) for opcode in opcodes for code in _inline_forms(opcode))
+
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
         kernel = self.program.kernel
         for cause, thunks, others in _thunk_families(kernel.symbols) if kernel else ():
@@ -55,11 +62,6 @@ class Retpolines(BranchTable):
         for code in sorted(_inline_forms(opcode)):
             yield Form(entry.site, code, self.cause, entry=entry)
 
-    def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
-        if _inline_forms_are_inert(sieve):
-            return super()._suspect_fields(draft, sieve)
-        return self._suspect_forms(draft, sieve, self.live.tolist())
-
 
 @lru_cache(maxsize=1)
 def _thunk_families(symbols: Symbols) -> list[tuple[str, Addresses, Addresses]]:
@@ -72,13 +74,6 @@ def _thunk_families(symbols: Symbols) -> list[tuple[str, Addresses, Addresses]]:
             thunks, others = np.array(pairs, np.int64).T
             families.append((cause, thunks, others))
     return families
-
-
-@cache
-def _inline_forms_are_inert(sieve: Sieve) -> bool:
-    conditional = (bytes([ESCAPE, 0x80 + condition]) for condition in range(16))
-    opcodes = (b"\xe8", b"\xe9", b"\x2e\xe8", b"\x2e\xe9", *conditional)
-    return all(sieve.is_inert(code) for opcode in opcodes for code in _inline_forms(opcode))
 
 
 @cache

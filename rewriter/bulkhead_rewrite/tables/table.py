@@ -151,9 +151,13 @@ class Table:
         """Everything that the kernel may write because of this entry."""
         yield from ()
 
+    @classmethod
+    def has_inert_constants(cls, sieve: Sieve) -> bool:
+        return all(map(sieve.is_inert, cls.constant_forms))
+
     def suspects(self, draft: Draft, sieve: Sieve) -> list[int]:
         """The rows whose forms may hold a sequence, unless it starts with an opening."""
-        if all(map(sieve.is_inert, self.constant_forms)):
+        if self.has_inert_constants(sieve):
             return self._suspect_fields(draft, sieve)
         return self._suspect_forms(draft, sieve, self.live.tolist())
 
