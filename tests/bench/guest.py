@@ -20,7 +20,17 @@ COUNTING = (
     *("-seed", "1"),
     *("-rtc", "base=2020-01-01,clock=vm"),
 )
-MACHINE = Machine(cpus=1, command_line="nokaslr norandmaps")
+MACHINE = Machine(cpus=1, command_line="nokaslr norandmaps rdinit=/measure")
+
+# It runs before the host says anything, whose timing would show in the counts. The sleep, which
+# takes no real time, lets work left over from the boot finish.
+MEASURE = f"""#!/bin/busybox sh
+/bin/busybox mkdir -p /tmp
+/bin/busybox ip link set lo up
+/bin/busybox sleep 30
+/bin/loops {ROUNDS} >/counts 2>&1
+exec /init
+"""
 
 
 def count(image: Path, scratch: Path) -> dict[str, float]:
@@ -38,9 +48,9 @@ def count(image: Path, scratch: Path) -> dict[str, float]:
     )
     initramfs = Initramfs()
     initramfs.add_file("/bin/loops", program.read_bytes())
+    initramfs.add_file("/measure", MEASURE.encode())
     with boot(image, initramfs, MACHINE, qemu_options=COUNTING) as guest:
-        # Work left over from the boot would be counted too. Sleeping takes no real time.
-        output = guest.check(f"ip link set lo up; sleep 30; loops {ROUNDS}")
+        output = guest.check("cat /counts")
     return {
         name: float(value) for name, value in (line.split("\t") for line in output.splitlines())
     }

@@ -133,7 +133,7 @@ def more_findings(scratch: Path) -> list[Target]:
     count, files = 1000, []
     for repeats in (count // 2, count * 5):
         piece = "mov $0x300f, %eax; test %eax, 0x300f(%rdi); jz 1f; inc %edx; 1:"
-        source = f".type f, @function; f: .rept {repeats}; {piece} .endr; ret; .size f, . - f\n"
+        source = f".type f, @function; f: .rept {repeats}; {piece}\n.endr; ret; .size f, . - f\n"
         files.append(scratch / f"findings-{repeats}.o")
         run("as", "-o", files[-1], input=source)
     few_audit, many_audit, few_rewrite, many_rewrite = _tenfold(scratch, "findings", count, *files)
