@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from bisect import bisect_right
 from collections.abc import Container
 from functools import cached_property
 from typing import NamedTuple
@@ -50,6 +51,8 @@ class Obstacles:
         self.targets = targets
         self._kept = kept  # the first bytes of sequences that are to stay where they are
         self._claimed: dict[int, bool] = {}
+        self._stretches: dict[Block, list[int]] = {}
+        self._reached_from: dict[tuple[Block, int], int] = {}
 
     def claim(self, start: int, end: int) -> None:
         """Keep later edits out of a range, since the listing no longer describes it."""
@@ -136,19 +139,32 @@ class Obstacles:
     def _has_thunks(self) -> bool:
         return bool(self.draft.tables.of(Returns))
 
-    def _stops_at(self, block: Block, index: int) -> bool:
-        # The listing is of the original code, so ask where the sites were, not where they are.
-        tables = (table for table in self.draft.tables.all if table.may_fall_through)
-        return _stops(block.instructions[index]) and not any(
-            block.starts[index] in table.sites for table in tables
-        )
+    def _stretch_start(self, block: Block, index: int) -> int:
+        """The first of the instructions from which control falls through to this one."""
+        if block not in self._stretches:
+            # The listing is of the original code, so ask where the sites were, not where they are.
+            overlays = [o for table, o in self.draft.entries.items() if table.may_fall_through]
+            self._stretches[block] = [0] + [
+                following
+                for following, instruction in enumerate(block.instructions, 1)
+                if _stops(instruction)
+                and not any(o.was_at(block.starts[following - 1]) for o in overlays)
+            ]
+        starts = self._stretches[block]
+        return starts[bisect_right(starts, index) - 1]
 
     def _is_reached(self, block: Block, address: int) -> bool:
         if self.draft.unwind.state_at(address) != UNDEFINED or self.is_replacement(address):
             return True  # objtool followed the code there
-        index = block.index_of(address)
-        while index and not self._stops_at(block, index - 1):
-            index -= 1
+        stretch = block, self._stretch_start(block, block.index_of(address))
+        if address < self._reached_from.get(stretch, block.end):
+            if not self._is_entered(*stretch, address):
+                return False
+            self._reached_from[stretch] = address
+        return True
+
+    def _is_entered(self, block: Block, index: int, address: int) -> bool:
+        """Whether anything leads into the instructions from number `index` up to an address."""
         first, types = block.starts[index], self.program.symbols.types_at(block.start)
         if elf.STT_OBJECT in types:
             return False

@@ -47,6 +47,11 @@ class Overlay(Generic[Item]):
             self._built[index] = self._build(self._order.item(index))
         return self._built[index]
 
+    def was_at(self, address: int) -> bool:
+        """Whether there is an original item at an address, removed or not."""
+        index = bisect_left(self._addresses, address)
+        return index < len(self._addresses) and self._addresses[index] == address
+
     def between(self, start: int, end: int) -> list[Item]:
         addresses, found = self._addresses, []
         index = bisect_left(addresses, start)
