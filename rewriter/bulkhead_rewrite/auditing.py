@@ -33,6 +33,7 @@ def audit(
     """
     if not paths:
         raise InputError("nothing to audit; give a file or a directory")
+    acceptance = _acceptance(allow, baseline)
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
     if len(sources) == 1:
@@ -42,9 +43,8 @@ def audit(
     from .settings import choose
 
     settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts)
-    acceptance = _acceptance(allow, baseline)
 
-    survey = _Survey(partial(audit_elf, settings=settings), jobs, progress)
+    survey = _Survey(lambda elf: audit_elf(elf, settings), jobs, progress)
     survey.skipped.update(entry for each in found for entry in each.skipped)
     examined = survey.visit(sorted(sources, key=lambda source: source.paths))
     for each in _without_code(found, examined):

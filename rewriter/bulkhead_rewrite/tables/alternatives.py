@@ -105,11 +105,10 @@ class Alternatives(Table):
         branches: list[int] = []
         irregular: list[int] = []
         disturbed = self._disturbed_bytes(draft)
-        columns = (self.targets, self.rows[:, -1], self._direct_calls())
-        for row, (start, size, is_direct) in enumerate(
-            zip(*(c.tolist() for c in columns), strict=True)
-        ):
-            code = b"" if is_direct else self.program.read(start, size)
+        starts, sizes = self.targets.tolist(), self.rows[:, -1].tolist()
+        for row, is_direct in enumerate(self._direct_calls().tolist()):
+            start, size = starts[row], sizes[row]
+            code = self.program.read(start, size)
             if is_direct:
                 branches.append(row)
             elif size == 5 and code[0] in (CALL, JMP):
@@ -139,13 +138,8 @@ class Alternatives(Table):
         near = slice(*fixups.address.searchsorted((low, high)))
         # In an image, a relocation that does not slide has been applied for good.
         changing = (fixups.slide[near] != 0) | (not self.program.is_image)
-        spans = [
-            *zip(
-                fixups.address[near][changing].tolist(),
-                fixups.size[near][changing].tolist(),
-                strict=True,
-            )
-        ]
+        starts, sizes = fixups.address[near][changing], fixups.size[near][changing]
+        spans = list(zip(starts.tolist(), sizes.tolist(), strict=True))
         for table in draft.tables.of(BranchTable):
             sites = table.sites[(table.sites >= low) & (table.sites < high)]
             spans += [(site, table.longest_site) for site in sites.tolist()]
