@@ -6,9 +6,10 @@ JOBS ?= 2
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal --durations=10
-SHELL_SCRIPTS := .ci/run scripts/install-packages $(shell find rewriter verify tests -name '*.sh')
+SHELL_SCRIPTS := .ci/run scripts/install-packages kernel-config/build.sh \
+	$(shell find rewriter verify tests -name '*.sh')
 
-.PHONY: test quick accept bench lint demo setup clean
+.PHONY: test quick accept bench lint demo kernel setup clean
 
 test: lint
 	$(PYTEST) -m "not accept"
@@ -30,6 +31,9 @@ lint: setup
 
 demo: setup
 	@PYTHONPATH=tests $(BIN)/python scripts/demo.py
+
+kernel: setup
+	kernel-config/build.sh build/kernel
 
 # Tests start the program thousands of times, and Python may have been told to cache nothing.
 setup: .venv/installed

@@ -1,0 +1,366 @@
+"""`make kernel`: its script on a stand-in for Linux, the patches, and the real outputs."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from bulkhead_verify.unpack import unpack
+from support import companion
+from support.cache import BUILD, CHECKOUT, filled
+from support.command import audit, findings, snapshot
+from support.process import run
+
+PACKAGE = "linux-source-6.1"
+PATCHES = sorted((CHECKOUT / "kernel-config/patches").glob("*.patch"))
+OUTPUTS = ("bzImage", "vmlinux", "lib", "unrewritten")
+SIGNED = b"~Module signature appended~\n"
+
+# As much of Kbuild as build.sh relies on. Each step that does work says so in $(STEPS).
+KBUILD = """\
+RELEASE := $(shell cat release)
+MODLIB = $(INSTALL_MOD_PATH)/lib/modules/$(RELEASE)
+allnoconfig:
+\techo configure >>$(STEPS)
+\tmkdir -p $(O)/include/config $(O)/arch/x86/boot
+\tgrep -v UNMET $(KCONFIG_ALLCONFIG) >$(O)/.config
+\techo $(RELEASE) >$(O)/include/config/kernel.release
+$(O)/vmlinux: main.c $(wildcard arch/x86/bulkhead/*.c)
+\techo link >>$(STEPS)
+\tcat release $^ >$@.unrewritten
+\t$(BULKHEAD_REWRITE) $@.unrewritten $@
+bzImage: $(O)/vmlinux
+\tcp $< $(O)/arch/x86/boot/bzImage
+modules:
+\techo module >$(O)/a.ko
+\techo a.ko >$(O)/modules.order
+modules_install:
+\techo install >>$(STEPS)
+\tmkdir -p $(MODLIB)
+\tcp $(O)/a.ko $(MODLIB)
+\ttest -z "$(BREAK_INSTALL)"
+\ttouch $(MODLIB)/modules.dep
+"""
+PATCH = "--- a/main.c\n+++ b/main.c\n@@ -1 +1 @@\n-stock\n+patched\n"
+
+
+def write(root: Path, files: dict[str, str]) -> None:
+    for name, text in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o755)
+
+
+class StandIn:
+    """A checkout with the real build.sh, and an apt that offers a kernel of five files."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.out = root, root / "out"
+        self.script = root / "kernel-config/build.sh"
+        write(
+            root,
+            {
+                "kernel-config/build.sh": companion.BUILD_SCRIPT.read_text(),
+                "kernel-config/config/base.config": "CONFIG_A=y\n",
+                "kernel-config/patches/0001.patch": PATCH,
+                "kernel-config/overlay/arch/x86/bulkhead/Kconfig": "",
+                "kernel-config/overlay/arch/x86/bulkhead/monitor.c": "monitor\n",
+                "gate-stubs/monitor.h": "",
+                "patterns/allow.toml": "",
+                "rewriter/engine.py": "",
+                ".venv/bin/bulkhead-rewrite": '#!/bin/sh\ntr a-z A-Z <"$1" >"$2"\n',
+                "bin/apt-get": f"#!/bin/sh\necho fetch >>$STEPS\ncp {root}/source.deb .\n",
+            },
+        )
+        self.environment = {
+            "PATH": f"{root}/bin:{os.environ['PATH']}",
+            "STEPS": str(root / "steps"),
+        }
+        self.offer("6.1.9-1")
+
+    def offer(self, version: str, main: str = "stock\n") -> None:
+        linux, package = self.root / "linux", self.root / "package"
+        control = f"Package: {PACKAGE}\nVersion: {version}\nArchitecture: all\n"
+        write(package, {"DEBIAN/control": control, "usr/src/README": ""})
+        write(linux, {"Makefile": KBUILD, "release": f"{version}\n", "main.c": main})
+        write(linux, {"kernel/configs/tiny-base.config": "", "scripts/Makefile.modinst": ""})
+        archive = package / f"usr/src/{PACKAGE}.tar.xz"
+        run("tar", "--mtime=2020-01-01", "-cJf", archive, "-C", self.root, "linux")
+        run("dpkg-deb", "--nocheck", "--build", package, self.root / "source.deb")
+        self.set_candidate(version)
+
+    def set_candidate(self, version: str) -> None:
+        write(self.root, {"bin/apt-cache": f"#!/bin/sh\necho '  Candidate: {version}'\n"})
+
+    def start(self, **environment: str) -> subprocess.Popen:
+        return subprocess.Popen(
+            [self.script, self.out],
+            env=self.environment | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def build(self) -> list[str]:
+        """The steps that did work."""
+        process = self.start()
+        _, errors = process.communicate(timeout=60)
+        assert process.returncode == 0, errors
+        return self.steps()
+
+    def fail(self, **environment: str) -> str:
+        process = self.start(**environment)
+        _, errors = process.communicate(timeout=60)
+        assert process.returncode == 2, errors
+        self.steps()
+        return errors
+
+    def steps(self) -> list[str]:
+        log = self.root / "steps"
+        steps = log.read_text().split() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return steps
+
+    def outputs(self) -> dict:
+        files = snapshot(self.out).items()
+        return {name: file for name, file in files if name.split("/")[0] in OUTPUTS}
+
+    def image(self) -> list[str]:
+        return (self.out / "bzImage").read_text().split()
+
+
+@pytest.fixture
+def built(tmp_path):
+    stand_in = StandIn(tmp_path)
+    assert stand_in.build() == ["fetch", "configure", "link", "install"]
+    return stand_in
+
+
+def test_outputs_are_patched_overlaid_and_rewritten(built):
+    assert built.image() == ["6.1.9-1", "PATCHED", "MONITOR"]
+    assert (built.out / "unrewritten/vmlinux").read_text() == "6.1.9-1\npatched\nmonitor\n"
+    assert {"lib/modules/6.1.9-1/a.ko", "unrewritten/modules/a.ko"} <= built.outputs().keys()
+
+
+def test_nothing_is_done_twice(built):
+    assert built.build() == []
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "steps"),
+    [
+        ("kernel-config/overlay/arch/x86/bulkhead/monitor.c", "new\n", ["link", "install"]),
+        ("kernel-config/patches/0001.patch", PATCH.replace("patched", "new"), ["link", "install"]),
+        ("kernel-config/patches/0001.patch", f"Subject: new\n\n{PATCH}", []),
+        ("kernel-config/config/base.config", "CONFIG_B=y\n", ["configure"]),
+        ("rewriter/engine.py", "new", ["link", "install"]),
+        ("rewriter/__pycache__/engine.pyc", "new", []),
+    ],
+    ids=["overlay", "patch", "subject", "config", "rewriter", "bytecode"],
+)
+def test_a_change_redoes_only_what_depends_on_it(built, file, text, steps):
+    write(built.root, {file: text})
+    assert built.build() == steps
+
+
+def test_a_file_that_left_the_overlay_leaves_the_tree(built):
+    (built.root / "kernel-config/overlay/arch/x86/bulkhead/monitor.c").unlink()
+    built.build()
+    assert not (built.out / "source/arch/x86/bulkhead/monitor.c").exists()
+
+
+def test_a_lost_output_is_made_again(built):
+    before = built.outputs()
+    shutil.rmtree(built.out / "lib")
+    assert built.build() == ["install"]
+    assert built.outputs() == before
+
+
+def test_a_newer_source_is_followed(built):
+    built.offer("6.1.10-1")
+    assert built.build() == ["fetch", "configure", "link", "install"]
+    assert built.image() == ["6.1.10-1", "PATCHED", "MONITOR"]
+    assert os.listdir(built.out / "lib/modules") == ["6.1.10-1"]
+
+
+@pytest.mark.parametrize("candidate", ["6.1.8-1", "(none)"])
+def test_the_source_is_kept_if_apt_has_nothing_newer(built, candidate):
+    built.set_candidate(candidate)
+    assert built.build() == []
+
+
+@pytest.mark.parametrize("fault", [{"BULKHEAD_REWRITE": "false"}, {"BREAK_INSTALL": "1"}], ids=str)
+def test_a_failure_leaves_the_former_outputs(built, fault):
+    before = built.outputs()
+    write(built.root, {"kernel-config/overlay/arch/x86/bulkhead/monitor.c": "new\n"})
+    built.fail(**fault)
+    assert built.outputs() == before
+    built.build()
+    assert built.image() == ["6.1.9-1", "PATCHED", "NEW"]
+
+
+def test_a_patch_that_no_longer_applies_is_named(built):
+    before = built.outputs()
+    built.offer("6.1.10-1", main="changed upstream\n")
+    assert "0001.patch: does not apply" in built.fail()
+    assert built.outputs() == before
+
+
+def test_an_option_that_kconfig_drops_is_named(built):
+    write(built.root, {"kernel-config/config/base.config": "CONFIG_A=y\nCONFIG_UNMET=y\n"})
+    for _ in range(2):
+        assert "Kconfig dropped CONFIG_UNMET=y" in built.fail()
+
+
+def test_concurrent_runs_take_turns(tmp_path):
+    stand_in = StandIn(tmp_path)
+    stand_in.out.mkdir()
+    with (stand_in.out / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        runs = [stand_in.start() for _ in range(3)]
+        assert all(process.stdout.readline().startswith("Waiting") for process in runs)
+        assert stand_in.steps() == []
+    for process in runs:
+        _, errors = process.communicate(timeout=60)
+        assert process.returncode == 0, errors
+    assert stand_in.steps() == ["fetch", "configure", "link", "install"]
+
+
+def test_bad_input_gets_one_line(tmp_path):
+    stand_in = StandIn(tmp_path)
+    stand_in.set_candidate("(none)")
+    complaints = [stand_in.fail(), stand_in.fail(BULKHEAD_REWRITE="absent")]
+    for name in ("a b", "source.deb/out"):
+        stand_in.out = tmp_path / name
+        complaints.append(stand_in.fail())
+    remedies = ["apt-get update", "run make setup", "choose another", "choose another"]
+    for complaint, remedy in zip(complaints, remedies, strict=True):
+        assert complaint.count("\n") == 1 and complaint.endswith(f"{remedy}\n")
+
+
+def offered_versions() -> list[str]:
+    """The newest first."""
+    listing = run("apt-cache", "policy", PACKAGE, env={"LC_ALL": "C", "PATH": "/usr/bin"})
+    versions = re.findall(r"^ [ *]{3} (6\.1\.\S+) \d+$", listing, re.MULTILINE)
+    assert versions, listing
+    return versions
+
+
+def patch_failures(version: str, directory: Path) -> list[str]:
+    names = (re.findall(r"^--- a/(\S+)", patch.read_text(), re.MULTILINE) for patch in PATCHES)
+    members = sorted({f"{PACKAGE}/{name}" for group in names for name in group})
+
+    def extract(tree):
+        run("apt-get", "-o", "Acquire::Retries=3", "download", f"{PACKAGE}={version}", cwd=tree)
+        script = (
+            f"dpkg-deb --fsys-tarfile *.deb | tar -xO ./usr/src/{PACKAGE}.tar.xz | "
+            "tar -x -I 'xz -T0' --strip-components=1 \"$@\" && rm *.deb"
+        )
+        run("sh", "-c", script, "sh", *members, cwd=tree)
+
+    digest = hashlib.sha256(" ".join(members).encode()).hexdigest()[:12]
+    shutil.copytree(filled(BUILD / "patched-files" / f"{version}-{digest}", extract), directory)
+    failures = []
+    for patch in PATCHES:
+        command = ["patch", "-s", "-f", "-p1", "--fuzz=0", "-d", directory, "-i", patch]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            failures.append(f"{patch.name} on {version}: {done.stdout}{done.stderr}")
+    return failures
+
+
+@pytest.mark.kernel
+def test_patches_apply_to_the_newest_source(tmp_path):
+    assert patch_failures(offered_versions()[0], tmp_path / "tree") == []
+
+
+@pytest.mark.kernel
+@pytest.mark.accept
+def test_patches_apply_to_every_source_on_offer(tmp_path):
+    versions = offered_versions()
+    assert [line for each in versions for line in patch_failures(each, tmp_path / each)] == []
+
+
+def text_of(elf: Path, scratch: Path) -> bytes:
+    run("objcopy", "-O", "binary", "--only-section=.text", elf, scratch)
+    return scratch.read_bytes()
+
+
+@pytest.mark.kernel
+def test_kbuild_packs_the_rewritten_kernel(tmp_path):
+    (tmp_path / "packed").write_bytes(unpack(companion.bzimage().read_bytes()).elf)
+    packed, rewritten, original = (
+        hashlib.sha256(text_of(elf, tmp_path / "text")).digest()
+        for elf in (tmp_path / "packed", companion.vmlinux(), companion.original_vmlinux())
+    )
+    assert packed == rewritten != original
+    assert findings(audit(companion.bzimage(), status=0), gate="monitor")
+    assert findings(audit(companion.original_vmlinux(), status=1), status="open")
+
+
+@pytest.mark.kernel
+def test_kbuild_installs_every_module_rewritten_and_then_signed():
+    tree, originals = companion.modules(), companion.original_modules()
+    listed = {line.partition(":")[0] for line in (tree / "modules.dep").read_text().splitlines()}
+    assert listed == {f"kernel/{path.relative_to(originals)}" for path in originals.rglob("*.ko")}
+    assert all((tree / name).read_bytes().endswith(SIGNED) for name in listed)
+    report = audit(tree, "--kernel", companion.vmlinux(), status=0)
+    assert len(report["files"]) == len(listed)
+    assert findings(audit(originals, "--kernel", companion.vmlinux(), status=1), status="open")
+
+
+@pytest.fixture(scope="module")
+def external(tmp_path_factory):
+    """A built module with a wrmsr inside an immediate."""
+    root = tmp_path_factory.mktemp("external")
+    code = """\
+#include <linux/module.h>
+
+int hidden(void)
+{
+	int value;
+
+	asm("mov $0x300f, %0" : "=r"(value));
+	return value;
+}
+EXPORT_SYMBOL(hidden);
+MODULE_LICENSE("GPL");
+"""
+    write(root / "source", {"Kbuild": "obj-m := hidden.o\n", "hidden.c": code})
+    return companion.build_module(root / "source", root / "built")
+
+
+def install(module: Path, root: Path, *arguments: str) -> None:
+    (root / "tmp").mkdir()
+    paths = f"INSTALL_MOD_PATH={root}", f"TMPDIR={root}/tmp"
+    companion.make_external(module.parent, *paths, *arguments, "modules_install")
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [([], "hidden.ko"), (["INSTALL_MOD_STRIP=1", "CONFIG_MODULE_COMPRESS_XZ=y"], "hidden.ko.xz")],
+    ids=["plain", "stripped-and-compressed"],
+)
+def test_an_external_module_is_rewritten_as_it_is_installed(external, tmp_path, arguments, name):
+    install(external, tmp_path, *arguments)
+    (installed,) = tmp_path.rglob("*.ko*")
+    assert (installed.parent.name, installed.name) == ("extra", name)
+    (file,) = audit(installed, status=0)["files"]
+    assert file["signed"] and not file["findings"]
+    assert findings(audit(external, status=1), pattern="wrmsr")
+    assert os.listdir(tmp_path / "tmp") == []
+
+
+@pytest.mark.kernel
+def test_a_failing_rewriter_fails_the_installation(external, tmp_path):
+    with pytest.raises(RuntimeError, match="__rewrite"):
+        install(external, tmp_path, "BULKHEAD_REWRITE=false")
+    assert list(tmp_path.rglob("*.ko*")) == []
+    assert os.listdir(tmp_path / "tmp") == []
