@@ -1,11 +1,13 @@
-"""Print gate-stubs/standalone.toml: the gates as GNU as assembles them.
+"""Print gate-stubs/standalone.toml or, given `monitor`, monitor.toml: what GNU as assembles.
 
-The result is committed, so that neither installing nor running the rewriter needs an assembler.
+The results are committed, so that neither installing nor running the rewriter needs an assembler.
 """
 
+import argparse
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 STUBS = Path(__file__).parents[1] / "gate-stubs"
@@ -17,25 +19,49 @@ def output_of(*command: object) -> str:
     ).stdout
 
 
-def assemble() -> str:
-    version = re.search(
-        r"define BULKHEAD_GATE_CONVENTION\s+(\d+)", (STUBS / "convention.h").read_text()
-    )
+def version_line(header: str, macro: str) -> str:
+    version = re.search(rf"define {macro}\s+(\d+)", (STUBS / header).read_text())
     assert version
-    lines = ["# Made from standalone.S by scripts/assemble_gates.py.", f"version = {version[1]}"]
-    with tempfile.TemporaryDirectory() as directory:
-        gates, code = Path(directory, "gates.o"), Path(directory, "code")
-        output_of("gcc", "-c", STUBS / "standalone.S", "-o", gates)
-        symbols = (line.split() for line in output_of("nm", "--no-sort", gates).splitlines())
-        offsets = {name: int(value, 16) for value, _, name in symbols}
-        for name in dict.fromkeys(label.partition(".")[0] for label in offsets):
-            output_of("objcopy", "-O", "binary", f"--only-section=.gate.{name}", gates, code)
-            lines += ["", f"[{name}]", f'code = "{code.read_bytes().hex()}"']
-            lines += [
-                f"{label} = {offsets[f'{name}.{label}']}" for label in ("instruction", "fault")
-            ]
-    return "\n".join(lines)
+    return f"version = {version[1]}"
+
+
+def assemble(source: Path, scratch: Path) -> dict[str, int]:
+    """Returns the offset of each label in its section."""
+    output_of("gcc", "-c", "-I", STUBS, source, "-o", scratch / "gates.o")
+    listing = output_of("nm", "--no-sort", scratch / "gates.o")
+    return {name: int(value, 16) for value, _, name in map(str.split, listing.splitlines())}
+
+
+def heading(name: str, scratch: Path) -> list[str]:
+    code = scratch / "code"
+    output_of("objcopy", "-O", "binary", f"--only-section=.gate.{name}", scratch / "gates.o", code)
+    return ["", f"[{name}]", f'code = "{code.read_bytes().hex()}"']
+
+
+def standalone(scratch: Path) -> Iterator[str]:
+    yield "# Made from standalone.S by scripts/assemble_gates.py."
+    yield version_line("convention.h", "BULKHEAD_GATE_CONVENTION")
+    offsets = assemble(STUBS / "standalone.S", scratch)
+    for name in dict.fromkeys(label.partition(".")[0] for label in offsets):
+        yield from heading(name, scratch)
+        yield from (f"{label} = {offsets[f'{name}.{label}']}" for label in ("instruction", "fault"))
+
+
+def monitor(scratch: Path) -> Iterator[str]:
+    yield "# Made from monitor.h by `scripts/assemble_gates.py monitor`."
+    yield version_line("monitor.h", "BULKHEAD_MONITOR_VERSION")
+    names = re.findall(r"^\.macro write_(\w+)", (STUBS / "monitor.h").read_text(), re.MULTILINE)
+    uses = "".join(f'.section .gate.{name}, "ax"\nwrite_{name}\n' for name in names)
+    (scratch / "writes.S").write_text(f'#include "monitor.h"\n{uses}')
+    offsets = assemble(scratch / "writes.S", scratch)
+    for name in names:
+        yield from heading(name, scratch)
+        yield f"instruction = {offsets[f'bulkhead_insn_{name}']}"
 
 
 if __name__ == "__main__":
-    print(assemble())
+    listings = {"standalone": standalone, "monitor": monitor}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gates", nargs="?", choices=listings, default="standalone")
+    with tempfile.TemporaryDirectory() as directory:
+        print(*listings[parser.parse_args().gates](Path(directory)), sep="\n")

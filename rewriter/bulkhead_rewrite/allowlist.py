@@ -23,7 +23,7 @@ class AllowList:
         if not program.is_image:
             name = _kvm_module(program)
             entries = [entry for entry in entries if name and entry.get("module") == name]
-        self._entries = entries
+        self._entries = [entry for entry in entries if program.monitor or not entry.get("monitor")]
 
     def reason_at(self, address: int) -> str | None:
         """Why the function at an address cannot call a gate, if it is listed."""
@@ -48,8 +48,12 @@ class AllowList:
         if not self._entries or not (self.program.is_image or section == _GUEST_ENTRY_SECTION):
             return None
         names = set(self.program.names_for(address))
+        boot_text_end = self.program.monitor and self.program.monitor.boot_text_end
+        stays_mapped = bool(boot_text_end and address >= boot_text_end)
         listed = (
-            i for i, entry in enumerate(self._entries) if not names.isdisjoint(entry["symbols"])
+            index
+            for index, entry in enumerate(self._entries)
+            if not names.isdisjoint(entry["symbols"]) and not (stays_mapped and "monitor" in entry)
         )
         return next(listed, None)
 

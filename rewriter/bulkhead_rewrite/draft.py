@@ -33,6 +33,7 @@ class Draft:
         self.ends = {region: region.end for region in program.code}
         self.fixups = Overlay(program.fixups.address, program.fixups.at, _ADDRESS, self.journal)
         self.counted: dict[int, bool] = {}  # functions that gained or lost all counted calls
+        self.imports: dict[str, int] = {}  # new undefined symbols, with their indices to be
         self.grown: list[tuple[int, int]] = []  # code that now extends into its padding
 
     @cached_property

@@ -94,7 +94,7 @@ def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _O
         )
         for change in sorted(planned.changes, key=lambda change: change.start)
     )
-    annotate = partial(add_note, settings=settings, edits=edits)
+    annotate = partial(add_note, settings=settings, edits=edits, gates=planned.gates)
     output = (
         emit(draft, planned.changes, annotate, reserved) if edits or reserved else program.elf.data
     )

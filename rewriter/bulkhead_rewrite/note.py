@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from .errors import InputError
 from .findings import Edit, Settings
@@ -21,7 +21,9 @@ VERSION = 1
 _HEADER = struct.Struct("<III")  # the sizes of the owner and the content, and the type
 
 
-def add_note(writer: ElfWriter, settings: Settings, edits: Iterable[Edit]) -> None:
+def add_note(
+    writer: ElfWriter, settings: Settings, edits: Iterable[Edit], gates: Mapping[str, str]
+) -> None:
     """Append a note, after those of any earlier rewrites. The kernel never loads the section."""
     grouped: dict[str, dict[str, list[tuple[int, int]]]] = {}
     for edit in edits:
@@ -33,6 +35,7 @@ def add_note(writer: ElfWriter, settings: Settings, edits: Iterable[Edit]) -> No
         "profiles": settings.patterns.profiles,
         "original_sha256": hashlib.sha256(writer.source.data).hexdigest(),
         "gate_convention": CONVENTION if settings.gates else None,
+        "gates": dict(sorted(gates.items())),
         "kernel": settings.kernel and settings.kernel.release,
         "edits": grouped,
     }

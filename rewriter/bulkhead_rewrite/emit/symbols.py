@@ -24,6 +24,9 @@ def write_symbols(draft: Draft, changes: Sequence[Change], writer: ElfWriter) ->
         outgrown = is_function & (starts <= start) & (start < ends) & (ends < end)
         symbols["size"][outgrown] = end - starts[outgrown]
     writer.content(symtab)[:] = symbols.tobytes()
+    for name, index in draft.imports.items():
+        added = writer.add_symbol(name, elf.STB_GLOBAL << 4 | elf.STT_NOTYPE, elf.SHN_UNDEF, 0, 0)
+        assert added == index
     # An earlier rewrite may have used some names.
     taken = {name for name, _ in program.symbols.containing("bulkhead")}
     numbers: defaultdict[str, Iterator[int]] = defaultdict(count)

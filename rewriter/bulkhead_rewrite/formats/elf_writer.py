@@ -40,11 +40,11 @@ class ElfWriter:
         return self.sections[-1]
 
     def add_symbol(self, name: str, info: int, shndx: int, value: int, size: int) -> int:
-        """Append a hidden non-local symbol. A local one would renumber those after it."""
+        """Append a non-local symbol, hidden if defined. A local one would renumber later ones."""
         symtab = self.source.symtab
         assert symtab is not None and info >> 4 != elf.STB_LOCAL
         name_offset = self._add_string(self.sections[symtab.link], name)
-        record = (name_offset, info, elf.STV_HIDDEN, shndx, value, size)
+        record = (name_offset, info, elf.STV_HIDDEN * (shndx != elf.SHN_UNDEF), shndx, value, size)
         self.content(symtab).extend(np.array([record], elf.SYMBOL).tobytes())
         return len(self.content(symtab)) // elf.SYMBOL.itemsize - 1
 

@@ -74,6 +74,8 @@ def detour(editor: Editor, run: Run, hole: Range | None = None) -> None:
     if hole:
         if hole[0] < run.end and run.start < hole[1]:
             raise Impossible()
+        if editor.program.in_monitor(hole[0]) != editor.program.in_monitor(run.start):
+            raise Impossible()
         draft.write(hole[0], traps(hole[1] - hole[0]))
         draft.write(
             run.start, bytes([JMP_SHORT]) + little_endian(hole[0] - run.start - JMP_SHORT_SIZE, 1)

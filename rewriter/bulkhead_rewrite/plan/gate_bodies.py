@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..gates import Stub, stubs
+from ..gates import STANDALONE, Stub, stubs
 from ..tables.exceptions import PLAIN_FIXUP, Exceptions, only_resumes
 from ..tables.returns import Returns
 from ..tables.table import Entry
 from ..x86 import RET
 from .editor import Change, Editor
 from .gate_calls import gate_name
+from .monitor_gates import bind_to_monitor
 from .ops import Impossible, Op, jump, plain, trap
 from .room import FAR_SKIPS, NEAR_SKIPS
 from .units import Unit
@@ -19,7 +20,7 @@ _CLEARANCE = 32  # around a borrowed return site, in which no other edit may be 
 
 
 def add_gates(editor: Editor, addresses: Iterable[int]) -> None:
-    """Add one gate for each kind of instruction at `addresses`."""
+    """Add one gate for each kind of instruction at `addresses` that no monitor serves."""
     sites: dict[str, list[Unit]] = defaultdict(list)
     for address in sorted(addresses):
         unit = editor.unit_at(address, split_spans=True)
@@ -30,7 +31,8 @@ def add_gates(editor: Editor, addresses: Iterable[int]) -> None:
     for name, units in sites.items():
         try:
             with editor.transaction():
-                _add_gate(editor, stubs()[name], units)
+                if not bind_to_monitor(editor, name):
+                    _add_gate(editor, stubs()[name], units)
         except Impossible as error:
             editor.gates.missing[name] = str(error)
 
@@ -50,7 +52,7 @@ def _add_gate(editor: Editor, stub: Stub, sites: Sequence[Unit]) -> None:
     faults = [(unit, e) for unit in sites for e in unit.entries if isinstance(e.table, Exceptions)]
     if faults:
         _catch_faults(editor, faults, start + stub.instruction, start + stub.fault)
-    editor.gates.addresses[stub.name] = start
+    editor.gates.addresses[stub.name], editor.gates.bodies[stub.name] = start, STANDALONE
     editor.record(
         Change("gate-body", start, start, ((start, end),), name=f"bulkhead_gate_{stub.name}")
     )
@@ -108,9 +110,11 @@ def _return_sites(editor: Editor, table: Returns, state: int) -> Iterator[Unit]:
     low, high = (
         editor.program.kernel_symbol(f"__noinstr_text_{end}") or 0 for end in ("start", "end")
     )
-    sites = table.sites[table.live]
+    sites, monitor = table.sites[table.live], editor.program.monitor
     for site in sites[((sites < low) | (sites >= high)).argsort(kind="stable")].data:
         if editor.program.is_image and editor.program.region_at(site).lifetime != "resident":
+            continue
+        if monitor and (site in monitor.text or monitor.is_boot_text(site)):
             continue
         unit = editor.unit_at(site)
         if len(unit.entries) != 1 or unit.is_span or editor.draft.unwind.state_at(site) != state:

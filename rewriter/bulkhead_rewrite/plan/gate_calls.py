@@ -6,7 +6,8 @@ from iced_x86 import Code, Instruction, MemoryOperand, Mnemonic, OpKind, Registe
 
 from ..allowlist import AllowList
 from ..gates import FAULT_SKIP
-from ..program.fixups import NOWHERE
+from ..program.fixups import NOWHERE, Fixup
+from ..program.program import Program
 from ..x86 import CALL, JMP_SHORT
 from .lowering import Lowering
 from .ops import Field, Impossible, Label, Op, jump
@@ -41,6 +42,8 @@ class Gates:
 
     sites: set[int] = field(default_factory=set)
     addresses: dict[str, int] = field(default_factory=dict)
+    imports: dict[str, Fixup] = field(default_factory=dict)  # how a module reaches the monitor's
+    bodies: dict[str, str] = field(default_factory=dict)  # whose gate each kind calls
     missing: dict[str, str] = field(default_factory=dict)  # why a gate could not be added
     direct_fixups: dict[int, int] = field(default_factory=dict)  # of sites that gave up an entry
 
@@ -48,6 +51,8 @@ class Gates:
         name, freedom = gate_name(unit.instruction) or "", lowering.freedom(unit)
         if reason := AllowList(lowering.draft.program).reason_at(unit.home):
             raise Impossible(f"it cannot call a gate ({reason})")
+        if _serves_gates(lowering.draft.program, unit.home):
+            raise Impossible("it cannot call a gate, as it is part of the monitor or of its gates")
         if not freedom.may_push or lowering.draft.program.in_entry_text(unit.home):
             raise Impossible("it cannot call a gate, as the stack or page tables may be unusable")
         if name not in self.addresses:
@@ -55,7 +60,7 @@ class Gates:
         steps = _steps(lowering.step(unit), name, freedom.has_red_zone)
         enter, result, leave = (lowering.clean_ops(part, unit) for part in steps)
         succeeded = ("gate", unit.start)
-        call = _call(self.addresses[name], succeeded, leave[0].states[0][1])
+        call = _call(self.addresses[name], self.imports.get(name), succeeded, leave[0].states[0][1])
         fault = self._fault(unit, lowering.draft.unwind.state_at(unit.home))
         first, *rest = result + leave
         return [*enter, call, *leave, fault, replace(first, label=succeeded), *rest]
@@ -66,9 +71,16 @@ class Gates:
         return Op(_RAISE_GP, ((0, state),), entries=tuple((0, entry) for entry in unit.entries))
 
 
-def _call(gate: int, succeeded: Label, state: int) -> Op:
+def _serves_gates(program: Program, address: int) -> bool:
+    return program.monitor is not None and (
+        address in program.monitor.text
+        or program.symbol_start(address) in program.monitor.gates.values()
+    )
+
+
+def _call(gate: int, fixup: Fixup | None, succeeded: Label, state: int) -> Op:
     """The call and the jump that a fault skips, as one op so that nothing comes between them."""
-    fields = (Field(1, 4, None, gate, 5), Field(6, 1, None, NOWHERE, 5 + FAULT_SKIP, succeeded))
+    fields = (Field(1, 4, fixup, gate, 5), Field(6, 1, None, NOWHERE, 5 + FAULT_SKIP, succeeded))
     return Op(bytes([CALL, 0, 0, 0, 0, JMP_SHORT, 0]), ((0, state),), fields)
 
 

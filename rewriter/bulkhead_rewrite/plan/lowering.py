@@ -109,7 +109,9 @@ class Lowering:
 
     def freedom(self, unit: Unit) -> Freedom:
         program, unwind = self.draft.program, self.draft.unwind
-        if unwind.table:
+        if program.in_monitor(unit.home):
+            may_push = True  # it has a stack of its own, although no ORC entry says so
+        elif unwind.table:
             may_push = orc.allows_pushes(unwind.state_at(unit.home))
         else:  # only entry code runs without a stack
             may_push = not program.in_entry_text(unit.home)

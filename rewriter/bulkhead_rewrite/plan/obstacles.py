@@ -12,7 +12,9 @@ from iced_x86 import Code, FlowControl, Instruction, Mnemonic, OpKind, RegisterE
 from ..cells import signed
 from ..draft import Draft
 from ..formats import elf
+from ..gates import monitor_writes
 from ..patterns import load_data
+from ..program.monitor import MARK
 from ..scan.listing import Block, Listing
 from ..tables.alternatives import REPLACEMENTS
 from ..tables.locks import Locks
@@ -60,12 +62,27 @@ class Obstacles:
             self.draft.set(self._claimed, address, True)
 
     def is_claimed(self, start: int, end: int) -> bool:
-        return not self._claimed.keys().isdisjoint(range(start, end))
+        is_taken = not self._claimed.keys().isdisjoint(range(start, end))
+        return is_taken or self._is_monitors(start, end)
+
+    def _is_monitors(self, start: int, end: int) -> bool:
+        return any(start < part.stop and part.start < end for part in self._monitors_parts)
+
+    @cached_property
+    def _monitors_parts(self) -> list[range]:
+        """What the monitor is recognised by, and the room that is set aside for it."""
+        monitor = self.program.monitor
+        if not monitor:
+            return []
+        marks = (range(gate, gate + len(MARK)) for gate in monitor.gates.values())
+        return [*monitor_writes(self.draft).values(), *marks, monitor.room, monitor.veneers]
 
     def is_replacement(self, address: int) -> bool:
         return self.program.region_at(address).section.name == REPLACEMENTS
 
     def check_untouched(self, unit: Unit) -> None:
+        if self._is_monitors(unit.start, unit.end):
+            raise Impossible("the monitor depends on these very bytes")
         if self.is_claimed(unit.start, unit.end):
             raise Impossible("an edit for another finding is in the way")
         if any(address in self._kept for address in range(unit.start, unit.end)):
@@ -109,6 +126,7 @@ class Obstacles:
     def check_instruction(self, instruction: Instruction) -> None:
         # Whoever left a return bare among thunks had a reason, which may involve its address.
         bare = instruction.flow_control in _UNTHUNKED and self._has_thunks
+        bare &= not self.program.in_monitor(signed(instruction.ip))  # it can reach no thunk
         far = instruction.is_jmp_far_indirect or instruction.is_call_far_indirect
         end = signed(instruction.next_ip)
         if instruction.is_call_near and self.draft.rel32_target(end - 4) == end:

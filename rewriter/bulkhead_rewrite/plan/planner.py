@@ -26,6 +26,7 @@ _NO_RUN = "no run of instructions around it can move, and there is no padding wi
 class Plan:
     changes: tuple[Change, ...]
     causes: dict[int, str]  # why a hit stays, by its address
+    gates: dict[str, str]  # whose gate each kind of instruction calls
 
 
 def plan(editor: Editor, hits: Sequence[Hit], intended: Iterable[int] = ()) -> Plan:
@@ -43,7 +44,7 @@ def plan(editor: Editor, hits: Sequence[Hit], intended: Iterable[int] = ()) -> P
             done.append((hit, checkpoint))
         elif not _fix_before_neighbours(editor, hit, done, hits):
             causes.setdefault(hit.start, cause)
-    return Plan(tuple(editor.changes), causes)
+    return Plan(tuple(editor.changes), causes, editor.gates.bodies)
 
 
 def _fix(editor: Editor, hit: Hit) -> str | None:

@@ -61,6 +61,8 @@ class Room:
         if not self.program.is_image:
             end = self.program.region_at(site).end
             return [(end + 1, end + _UNBOUNDED)]
+        if (monitor := self.program.monitor) and site in monitor.text:
+            return self._monitor_gaps
         # Page-table isolation maps the entry pages for user space too. Entry code needs that;
         # anything else would only be exposed to Meltdown there, so it is the last resort.
         shared = [gap for gap in self._image_gaps if self._in_entry_pages(gap[0])]
@@ -76,7 +78,25 @@ class Room:
     @cached_property
     def _image_gaps(self) -> list[Gap]:
         text = self.program.region_named(".text")
-        return list(self._int3_runs(text)) if text else []
+        gaps, monitor = list(self._int3_runs(text)) if text else [], self.program.monitor
+        if not monitor:
+            return gaps
+        return [
+            (low, high)
+            for low, high in gaps
+            if not monitor.is_boot_text(low)
+            and (high <= monitor.text.start or low >= monitor.text.stop)
+        ]
+
+    @cached_property
+    def _monitor_gaps(self) -> list[Gap]:
+        """Entry code knows the monitor by address, so its trampolines stay inside it."""
+        assert self.program.monitor
+        room = self.program.monitor.room
+        # An earlier rewrite may have used the start.
+        used = len(self.program.read(room.start, len(room)).rstrip(traps(1)))
+        low, high = room.start + used + _MARGIN, room.stop - 1
+        return [(low, high)] if low < high else []
 
     def _int3_runs(self, text: Region) -> Iterator[Gap]:
         data, shift = self.program.elf.data, text.section.offset - text.start

@@ -42,6 +42,8 @@ class Host:
     def __post_init__(self) -> None:
         if not self.program.is_image or not len(self.program.symbols):
             raise InputError("--kernel needs a kernel image with symbols or kallsyms")
+        if self.program.binding.problem:
+            raise InputError(self.program.binding.problem)
         if not self.exports or not self.release:
             raise InputError("--kernel needs an image that loads modules; this has no exports")
 

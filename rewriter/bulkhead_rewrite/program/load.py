@@ -61,7 +61,7 @@ def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Prog
     soundness.check_code_relocations(file, fixups)
     soundness.check_data_relocations(file)
     placement = LoadedPlacement(file, host, sizes) if host else SectionPlacement()
-    return Program(
+    program = Program(
         file,
         regions,
         lambda: Symbols.from_symtab(file, values),
@@ -70,6 +70,9 @@ def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Prog
         placement,
         host=host.program if host else None,
     )
+    if host and program.binding.uses_monitor and not host.program.monitor:
+        raise InputError("built for the monitor, but --kernel has none; give the matching image")
+    return program
 
 
 def _load_image(file: Elf) -> Program:

@@ -13,6 +13,7 @@ from ..formats.elf import ET_EXEC, SHF_EXECINSTR, STT_SECTION, Elf, Section
 from ..x86 import INT3
 from .fixups import NOWHERE, Fixups, read_fixups
 from .kaslr import KaslrList
+from .monitor import Monitor, Unusable, find_monitor, wants_monitor
 from .placement import Placement
 from .symbols import Symbols
 
@@ -26,6 +27,14 @@ class Region(NamedTuple):
     start: int
     end: int
     lifetime: str
+
+
+class Binding(NamedTuple):
+    """Whose gates a file's intended instructions call."""
+
+    uses_monitor: bool = False
+    monitor: Monitor | None = None  # if it is in this file
+    problem: str | None = None  # why that cannot be told
 
 
 class Program:
@@ -64,6 +73,23 @@ class Program:
         """False for an object that may be user-space code, which has a red zone."""
         marks = (".modinfo", ".gnu.linkonce.this_module", ".orc_unwind")
         return self.is_image or any(map(self.elf.find, marks))
+
+    @cached_property
+    def binding(self) -> Binding:
+        try:
+            if not self.is_image:
+                return Binding(wants_monitor(self.elf))
+            monitor = find_monitor(self.elf, self.symbols)
+        except Unusable as error:
+            return Binding(problem=str(error))
+        return Binding(bool(monitor), monitor)
+
+    @property
+    def monitor(self) -> Monitor | None:
+        return self.binding.monitor
+
+    def in_monitor(self, address: int) -> bool:
+        return self.monitor is not None and address in self.monitor.text
 
     @property
     def kernel(self) -> "Program | None":

@@ -50,6 +50,8 @@ def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
             f"{counted(gates, 'standalone gate')}: PKRS, and CR0 without WP, cannot be written.",
             "Any other MSR, CR2, CR3, CR4 and the descriptor tables stay usable through a gate.",
         ]
+    if writes := sum(finding.gate == "monitor" for finding in findings):
+        lines.append(f"In the monitor, which validates each request: {counted(writes, 'write')}.")
     allowed = [f for f in findings if f.status == "allowed" and not f.allowed_by]
     reasons = Counter(finding.reason for finding in allowed if finding.kind == "intended")
     if boot_patched := sum(finding.lifetime == "boot-patched" for finding in findings):

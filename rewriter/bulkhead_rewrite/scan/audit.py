@@ -84,6 +84,8 @@ def blocking_gaps(program: Program) -> list[str]:
     # The linker script defines this in every configuration, but kallsyms may leave it out.
     if program.is_image and not gaps and program.kernel_symbol(JUMP_TABLE_START) is None:
         gaps.append(NO_TABLE_BOUNDS)
+    if program.binding.problem:
+        gaps.append(program.binding.problem)
     return [*gaps, FINE_IBT] if program.region_named(".cfi_sites") else gaps
 
 

@@ -1,13 +1,13 @@
 """Turning hits into findings."""
 
-from functools import cache
+from functools import cache, cached_property
 
 from iced_x86 import Decoder, Formatter, FormatterSyntax, Instruction
 
 from ..cells import LOW_NIBBLE, SLIDE_STEP, Cell, unsigned
 from ..draft import Draft
 from ..findings import Finding
-from ..gates import STANDALONE, is_in_gate
+from ..gates import MONITOR, STANDALONE, is_in_gate, monitor_writes
 from ..tables.ftrace import FtraceSites
 from ..x86 import LONGEST_INSTRUCTION
 from .listing import Listing
@@ -46,13 +46,13 @@ class Describer:
         if hit.slide:
             causes.append(f"KASLR slide {hit.slide * SLIDE_STEP:#x}")
         is_intended = self.is_intended(hit)
-        in_gate = is_intended and hit.origin == "file" and is_in_gate(self.draft, hit.start)
+        gate = self._gate_at(hit.start) if is_intended and hit.origin == "file" else None
         return Finding(
             pattern=hit.pattern,
             kind="intended" if is_intended else "unintended",
             origin=hit.origin,
             lifetime="boot-patched" if boot_patched else region.lifetime,
-            status="allowed" if boot_patched else "gate" if in_gate else "open",
+            status="allowed" if boot_patched else "gate" if gate else "open",
             section=region.section.name,
             offset=hit.start - region.start,
             symbol=self.program.describe(hit.start),
@@ -61,9 +61,18 @@ class Describer:
             bytes=" ".join(_show(cell, hit.slide) for cell in hit.cells),
             cause="; ".join(dict.fromkeys(causes)) or None,
             reason=FENTRY_REASON if boot_patched else None,
-            gate=STANDALONE if in_gate else None,
+            gate=gate,
             positional=not is_intended and is_positional(hit, self.draft, self.listing),
         )
+
+    def _gate_at(self, address: int) -> str | None:
+        if address in self._monitor_writes:
+            return MONITOR
+        return STANDALONE if is_in_gate(self.draft, address) else None
+
+    @cached_property
+    def _monitor_writes(self) -> dict[int, range]:
+        return monitor_writes(self.draft)
 
     def _instruction(self, address: int) -> str:
         start, instruction = self.listing.instruction_at(address)

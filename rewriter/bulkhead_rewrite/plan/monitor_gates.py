@@ -1,0 +1,40 @@
+"""Binding intended instructions to the gates of the companion kernel's monitor."""
+
+import numpy as np
+
+from ..draft import Draft
+from ..formats import elf
+from ..gates import MONITOR
+from ..program.fixups import NOWHERE, Fixup
+from ..program.monitor import GATE_SYMBOLS
+from .editor import Editor
+from .ops import Impossible
+
+
+def bind_to_monitor(editor: Editor, kind: str) -> bool:
+    """Make instructions of one kind call the monitor's gate, if there is one for them."""
+    program, gates = editor.program, editor.gates
+    if kind not in GATE_SYMBOLS or not program.binding.uses_monitor:
+        return False
+    monitor = program.kernel and program.kernel.monitor
+    address = monitor.gates[kind] if monitor else NOWHERE
+    if not program.is_image:
+        symbol = _import(editor.draft, GATE_SYMBOLS[kind])
+        gates.imports[kind] = Fixup(
+            0, 4, True, target=address, type=elf.R_X86_64_PLT32, symbol=symbol
+        )
+    gates.addresses[kind], gates.bodies[kind] = address, MONITOR
+    return True
+
+
+def _import(draft: Draft, name: str) -> int:
+    """The index of an undefined symbol. A definition of that name in the module is no gate."""
+    file = draft.program.elf
+    if not file.symtab:
+        raise Impossible("there is no symbol table through which to import the monitor's gate")
+    is_global = file.symbols["info"] >> 4 == elf.STB_GLOBAL
+    for index in np.flatnonzero(is_global & (file.symbols["shndx"] == elf.SHN_UNDEF)).tolist():
+        if file.symbol_name(index) == name:
+            return int(index)
+    draft.set(draft.imports, name, len(file.symbols) + len(draft.imports))
+    return draft.imports[name]
