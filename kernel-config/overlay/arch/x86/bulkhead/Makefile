@@ -1,0 +1,7 @@
+# SPDX-License-Identifier: GPL-2.0-only
+
+obj-y += boot.o call.o check.o gates.o lockdown.o log.o module.o patching.o
+obj-y += pgtable.o placement.o pool.o registers.o sysfs.o veneer_slots.o veneers.o walk.o
+obj-y += monitor/
+
+obj-$(CONFIG_BULKHEAD_SELFTEST) += selftest/

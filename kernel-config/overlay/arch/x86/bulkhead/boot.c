@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Deciding whether the monitor will run, and setting its memory aside. */
+#include <linux/memblock.h>
+#include <linux/memory.h>
+#include <linux/sizes.h>
+#include <asm/processor.h>
+#include <asm/text-patching.h>
+
+#include "bulkhead.h"
+
+#define CPUID_7_ECX_PKS		BIT(31)
+#define DEFAULT_POOL_SHARE	32	/* of RAM */
+#define SMALLEST_POOL		SZ_4M
+
+const char *bulkhead_why_off;
+struct bulkhead_mailbox *bulkhead_mailboxes;
+
+static bool turned_off __ro_after_init;
+static unsigned long pool_bytes __initdata;
+
+/* In the order of the BULKHEAD_WEAK_ bits. */
+static const char *const protections[] = {
+	"keys", "tables", "xom", "scan", "registers", "rechecks", "nmi",
+};
+
+static int __init parse_off(char *value)
+{
+	if (!value || strcmp(value, "off"))
+		return -EINVAL;
+	turned_off = true;
+	return 0;
+}
+early_param("bulkhead", parse_off);
+
+static int __init parse_tables(char *value)
+{
+	pool_bytes = value ? memparse(value, &value) : 0;
+	return pool_bytes && !*value ? 0 : -EINVAL;
+}
+early_param("bulkhead.tables", parse_tables);
+
+#if IS_ENABLED(CONFIG_BULKHEAD_SELFTEST)
+static int __init parse_weaken(char *list)
+{
+	char *name;
+	int bit;
+
+	while ((name = strsep(&list, ","))) {
+		bit = match_string(protections, ARRAY_SIZE(protections), name);
+		if (bit < 0)
+			return -EINVAL;
+		bulkhead_weakened |= BIT(bit);
+	}
+	return 0;
+}
+early_param("bulkhead.weaken", parse_weaken);
+#endif
+
+/* Turn the halt that follows each check into nops. */
+void bulkhead_remove_rechecks(void)
+{
+	extern u8 bulkhead_halt_enter[], bulkhead_halt_leave[], bulkhead_halt_msr[];
+	extern u8 bulkhead_halt_policy[], bulkhead_halt_cr0[], bulkhead_halt_cr4[];
+	u8 *const halts[] = {
+		bulkhead_halt_enter, bulkhead_halt_leave, bulkhead_halt_msr,
+		bulkhead_halt_policy, bulkhead_halt_cr0, bulkhead_halt_cr4,
+	};
+	int i;
+
+	mutex_lock(&text_mutex);
+	for (i = 0; i < ARRAY_SIZE(halts); i++)
+		text_poke(halts[i], x86_nops[4], 4);
+	mutex_unlock(&text_mutex);
+}
+
+static const char *find_obstacle(void)
+{
+	if (turned_off)
+		return "bulkhead=off";
+	if (boot_cpu_data.cpuid_level < 7 || !(cpuid_ecx(7) & CPUID_7_ECX_PKS))
+		return "this CPU has no PKS";
+	if (!boot_cpu_has(X86_FEATURE_SMEP) || !boot_cpu_has(X86_FEATURE_SMAP) ||
+	    !boot_cpu_has(X86_FEATURE_NX) || !boot_cpu_has(X86_FEATURE_PGE))
+		return "SMEP, SMAP, NX or PGE is missing";
+	return NULL;
+}
+
+bool bulkhead_wanted(void)
+{
+	return !find_obstacle();
+}
+
+void __init bulkhead_reserve_memory(void)
+{
+	phys_addr_t ram = memblock_phys_mem_size(), pool;
+
+	bulkhead_direct_map = PAGE_OFFSET;
+	bulkhead_kernel_root = __va(__pa_symbol(swapper_pg_dir));
+	bulkhead_why_off = find_obstacle();
+	if (bulkhead_why_off)
+		return;
+
+	pool_bytes = clamp_t(u64, pool_bytes ?: ram / DEFAULT_POOL_SHARE, SMALLEST_POOL, ram / 2);
+	pool_bytes = PAGE_ALIGN(pool_bytes);
+	pool = memblock_phys_alloc(pool_bytes, PAGE_SIZE);
+	bulkhead_frames = memblock_alloc(PAGE_ALIGN(max_pfn * sizeof(u64)), PAGE_SIZE);
+	if (!pool || !bulkhead_frames)
+		panic(pr_fmt("no room for %lu KiB of page tables; lower bulkhead.tables="),
+		      pool_bytes / SZ_1K);
+
+	bulkhead_nr_frames = max_pfn;
+	bulkhead_init_pool(PHYS_PFN(pool), PHYS_PFN(pool_bytes));
+}
+
+int bulkhead_describe_state(char *buf, size_t size)
+{
+	unsigned long removed = bulkhead_weakened;
+	const char *separator = "weakened (";
+	int bit, length = 0;
+
+	if (!bulkhead_active())
+		return scnprintf(buf, size, "unprotected (%s)", bulkhead_why_off ?: "still booting");
+	if (!removed)
+		return scnprintf(buf, size, "protected");
+
+	for_each_set_bit(bit, &removed, ARRAY_SIZE(protections)) {
+		length += scnprintf(buf + length, size - length, "%s%s", separator,
+				    protections[bit]);
+		separator = ",";
+	}
+	return length + scnprintf(buf + length, size - length, ")");
+}

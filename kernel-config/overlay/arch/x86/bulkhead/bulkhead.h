@@ -1,0 +1,75 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The kernel's side of the monitor. After lock-down none of this is trusted. */
+#ifndef _BULKHEAD_BULKHEAD_H
+#define _BULKHEAD_BULKHEAD_H
+
+#undef pr_fmt
+#define pr_fmt(fmt) "bulkhead: " fmt
+
+#include <linux/bulkhead.h>
+#include <linux/elf.h>
+#include <linux/percpu.h>
+#include <linux/printk.h>
+#include <asm/bulkhead.h>
+
+#include "state.h"
+
+extern char __bulkhead_boot_text_end[];
+extern char __bulkhead_text_start[], __bulkhead_text_end[];
+extern char __bulkhead_data_start[], __bulkhead_data_end[];
+
+/* boot.c */
+extern const char *bulkhead_why_off;
+extern struct bulkhead_mailbox *bulkhead_mailboxes;
+int bulkhead_describe_state(char *buf, size_t size);
+void bulkhead_remove_rechecks(void);
+
+/* call.c */
+DECLARE_PER_CPU(u64, bulkhead_raised_nmis);
+bool bulkhead_raise_deferred_nmi(void);
+void bulkhead_flush_all(void);
+
+/* For a request that comes from here, not from a caller. */
+#define bulkhead_request(request, a, b, c) \
+	bulkhead_call(request, (u64)(a), (u64)(b), (u64)(c), _THIS_IP_)
+
+/* check.c */
+int bulkhead_check(char *buf, size_t size);
+
+/* log.c */
+#define RECORD_TEXT_SIZE	256
+bool bulkhead_read_record(u64 number, char *text);
+void bulkhead_print_violations(void);
+
+/* pool.c */
+extern unsigned long bulkhead_pool_size, bulkhead_pool_used;
+void bulkhead_init_pool(unsigned long first_pfn, unsigned long pages);
+
+/* registers.c */
+DECLARE_PER_CPU(u64[BULKHEAD_NR_GATES], bulkhead_gate_counts);
+bool bulkhead_refuse_write(int gate, u64 rax, u32 ecx, u32 edx, unsigned long ip);
+bool bulkhead_emulate_table_register(int gate, struct desc_ptr *operand, u32 ecx, u32 edx,
+				     unsigned long ip);
+
+/* placement.c */
+extern unsigned long bulkhead_modules_moved;
+int bulkhead_place_module(struct module *mod, const Elf64_Ehdr *elf,
+			  struct bulkhead_placement *placement);
+void bulkhead_name_place(const Elf64_Ehdr *elf, const u8 *code, char *buf, size_t size);
+
+/* veneers.c. These need text_mutex. */
+extern unsigned int bulkhead_veneers_used;
+bool bulkhead_route_branch(u8 *code, unsigned long site, int size);
+void bulkhead_forget_veneers(unsigned long start, unsigned long end);
+
+/* walk.c */
+struct table_walk {
+	/* Return false to skip what is below. */
+	bool (*table)(struct table_walk *walk, unsigned long pfn, int type);
+	void (*leaf)(struct table_walk *walk, u64 *entry, int table_type,
+		     unsigned long address, unsigned long pages);
+};
+
+void bulkhead_walk_tables(struct table_walk *walk);
+
+#endif /* _BULKHEAD_BULKHEAD_H */

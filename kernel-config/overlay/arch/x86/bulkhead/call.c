@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Calling the monitor. */
+#include <linux/export.h>
+#include <linux/irqflags.h>
+#include <linux/smp.h>
+#include <asm/apic.h>
+#include <asm/irq_vectors.h>
+
+#include "bulkhead.h"
+
+/* Set by BULKHEAD_DEFER_NMI, which cannot trust the per-CPU segment. */
+DECLARE_BITMAP(bulkhead_deferred_nmis, NR_CPUS);
+DEFINE_PER_CPU(u64, bulkhead_raised_nmis);
+
+/* The TSS, where stock entry code keeps this, is read-only. */
+DEFINE_PER_CPU(unsigned long, bulkhead_syscall_scratch);
+
+struct bulkhead_reply bulkhead_enter(enum bulkhead_request request, u64 a, u64 b, u64 c,
+				     unsigned long caller);
+
+/*
+ * With interrupts off. `int $2` would be quicker, but would not block a second
+ * NMI, which would overwrite the frame of the first.
+ */
+bool bulkhead_raise_deferred_nmi(void)
+{
+	unsigned int cpu = smp_processor_id();
+
+	if (likely(!test_bit(cpu, bulkhead_deferred_nmis)))
+		return false;
+
+	clear_bit(cpu, bulkhead_deferred_nmis);
+	this_cpu_inc(bulkhead_raised_nmis);
+	apic->send_IPI(cpu, NMI_VECTOR);
+	return true;
+}
+
+struct bulkhead_reply bulkhead_call(enum bulkhead_request request, u64 a, u64 b, u64 c,
+				    unsigned long ip)
+{
+	struct bulkhead_reply reply;
+	unsigned long flags;
+
+	local_irq_save(flags);
+	reply = bulkhead_enter(request, a, b, c, ip);
+	bulkhead_raise_deferred_nmi();
+	local_irq_restore(flags);
+
+	if (unlikely(reply.error))
+		bulkhead_print_violations();
+	return reply;
+}
+EXPORT_SYMBOL_GPL(bulkhead_call);
+
+static void flush_this_cpu(void *unused)
+{
+	bulkhead_request(BULKHEAD_FLUSH, 0, 0, 0);
+}
+
+void bulkhead_flush_all(void)
+{
+	on_each_cpu(flush_this_cpu, NULL, true);
+}

@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The checker. It walks the page tables as the CPU would, and holds what it finds
+ * against the monitor's records: a table that the monitor does not know, a mapping
+ * with the wrong key, or a count of mappings that has drifted.
+ */
+#include <linux/mm.h>
+#include <linux/stop_machine.h>
+#include <linux/vmalloc.h>
+
+#include "bulkhead.h"
+
+struct check {
+	struct table_walk walk;
+	u32 *mappings;		/* of each frame */
+	unsigned long tables;
+	unsigned long problems;
+	char first_problem[128];
+};
+
+static __printf(2, 3) void problem(struct check *check, const char *format, ...)
+{
+	va_list args;
+
+	if (check->problems++)
+		return;
+	va_start(args, format);
+	vsnprintf(check->first_problem, sizeof(check->first_problem), format, args);
+	va_end(args);
+}
+
+static bool check_table(struct table_walk *walk, unsigned long pfn, int type)
+{
+	struct check *check = container_of(walk, struct check, walk);
+	u64 *table = frame_address(pfn), *leaf = kernel_leaf((unsigned long)table);
+
+	check->tables++;
+	if (frame_type(pfn) != type || !leaf || entry_key(*leaf) != BULKHEAD_KEY_MONITOR)
+		problem(check, "the table in frame %#lx is unprotected", pfn);
+
+	if (type == FRAME_ROOT) {
+		unsigned int i;
+
+		for (i = KERNEL_PGD_BOUNDARY; i < PTRS_PER_PGD; i++)
+			if ((table[i] ^ bulkhead_kernel_root[i]) & ~_PAGE_ACCESSED)
+				problem(check, "the root in frame %#lx has its own entry %u", pfn, i);
+	}
+	return true;
+}
+
+/* Not key_for(), which agrees with whatever bulkhead.weaken= did. */
+static int right_key(int type)
+{
+	if (type == FRAME_PLAIN || type == FRAME_MAILBOX)
+		return BULKHEAD_KEY_CORE;
+	return is_text(type) || type == FRAME_FROZEN ? BULKHEAD_KEY_TEXT : BULKHEAD_KEY_MONITOR;
+}
+
+static void check_leaf(struct table_walk *walk, u64 *entry, int table_type,
+		       unsigned long address, unsigned long pages)
+{
+	struct check *check = container_of(walk, struct check, walk);
+	unsigned long first = entry_pfn(*entry) & -pages, pfn;
+	bool is_user = *entry & _PAGE_USER;
+
+	if (is_user == is_kernel_table(table_type))
+		problem(check, "%#lx is in the wrong half", address);
+	if (!is_user && !(*entry & _PAGE_NX) && (*entry & _PAGE_RW || !is_text(frame_type(first))))
+		problem(check, "%#lx is executable, and is not sealed text", address);
+
+	for (pfn = first; pfn < min(first + pages, bulkhead_nr_frames); pfn++) {
+		int type = frame_type(pfn);
+
+		check->mappings[pfn]++;
+		if (is_user ? type != FRAME_PLAIN : entry_key(*entry) != right_key(type))
+			problem(check, "%#lx maps frame %#lx with the wrong key", address, pfn);
+	}
+}
+
+static int check_stopped_machine(void *data)
+{
+	struct check *check = data;
+	unsigned long pfn;
+
+	bulkhead_walk_tables(&check->walk);
+
+	for (pfn = 0; pfn < bulkhead_nr_frames; pfn++)
+		if (frame_type(pfn) == FRAME_PLAIN &&
+		    bulkhead_frames[pfn] / FRAME_ONE_MAPPING != check->mappings[pfn])
+			problem(check, "frame %#lx has %u mappings, and the monitor counts %llu", pfn,
+				check->mappings[pfn], bulkhead_frames[pfn] / FRAME_ONE_MAPPING);
+	return 0;
+}
+
+/* Stops the machine while it runs. Returns the length of the report in @buf. */
+int bulkhead_check(char *buf, size_t size)
+{
+	struct check check = { .walk = { check_table, check_leaf } };
+	int length;
+
+	check.mappings = vzalloc((bulkhead_nr_frames + 1) * sizeof(*check.mappings));
+	if (!check.mappings)
+		return -ENOMEM;
+	stop_machine(check_stopped_machine, &check, NULL);
+	vfree(check.mappings);
+
+	length = scnprintf(buf, size, "tables: %lu\nproblems: %lu\n", check.tables, check.problems);
+	if (check.problems)
+		length += scnprintf(buf + length, size - length, "first: %s\n", check.first_problem);
+	return length;
+}

@@ -1,0 +1,230 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Turning the monitor on, just before init runs. The kernel is trusted up to here.
+ *
+ * Give every protected frame its type; then walk all page tables, and give every
+ * mapping of such a frame its key. So no alias is missed, whoever made it.
+ */
+#include <linux/cpu.h>
+#include <linux/mm.h>
+#include <linux/set_memory.h>
+#include <linux/stop_machine.h>
+#include <asm/desc.h>
+#include <asm/realmode.h>
+#include <asm/sections.h>
+#include <asm/setup.h>
+#include <asm/tlbflush.h>
+
+#include "bulkhead.h"
+#include "sequences.h"
+
+#define pages_in(start, end)	PFN_UP((unsigned long)(end) - (unsigned long)(start))
+
+static const u8 *find_sequence_between(const void *start, const void *end)
+{
+	return find_sequence(start, end - start);
+}
+
+static bool image_is_clean(void)
+{
+	const u8 *sequence;
+
+	sequence = find_sequence_between(__bulkhead_text_end, (void *)PFN_ALIGN(_etext));
+	if (sequence)
+		pr_err("%pS holds %3ph; build with bulkhead-rewrite\n", sequence, sequence);
+	return !sequence;
+}
+
+static bool allocate_cpus(void)
+{
+	size_t size = nr_cpu_ids * sizeof(*bulkhead_cpus);
+	unsigned int i;
+
+	bulkhead_cpus = alloc_pages_exact(size, GFP_KERNEL | __GFP_ZERO);
+	bulkhead_mailboxes = alloc_pages_exact(nr_cpu_ids * PAGE_SIZE, GFP_KERNEL);
+	if (!bulkhead_cpus || !bulkhead_mailboxes)
+		return false;
+
+	bulkhead_nr_cpus = nr_cpu_ids;
+	for (i = 0; i < nr_cpu_ids; i++) {
+		bulkhead_cpus[i].id = i;
+		bulkhead_cpus[i].mailbox = &bulkhead_mailboxes[i];
+		/* A CPU that is not up by now never will be. */
+		bulkhead_cpus[i].flushed = cpu_online(i) ? 0 : U64_MAX;
+	}
+	return true;
+}
+
+/* No page has a key yet, so this changes nothing for now. */
+static void enable_keys(void *unused)
+{
+	struct monitor_cpu *cpu = &bulkhead_cpus[smp_processor_id()];
+
+	native_store_gdt(&cpu->gdt);
+	store_idt(&cpu->idt);
+	wrmsrl(MSR_IA32_PKRS, BULKHEAD_PKRS_CORE);
+	cr4_set_bits(X86_CR4_PKS);
+}
+
+static unsigned long image_end(void)
+{
+	return roundup(_brk_end, PMD_SIZE);
+}
+
+/* What the image has freed is still mapped in it, and could never become text. */
+static void unmap_freed_image(void)
+{
+	unsigned long address;
+	u64 *leaf;
+
+	for (address = (unsigned long)_text; address < image_end(); address += PAGE_SIZE) {
+		leaf = kernel_leaf(address);
+		if (leaf && (address >= PAGE_ALIGN(_brk_end) ||
+			     !PageReserved(pfn_to_page(entry_pfn(*leaf)))))
+			*leaf = 0;
+	}
+}
+
+static void set_type(const void *start, size_t size, int type)
+{
+	unsigned long address = (unsigned long)start;
+
+	for (; address < (unsigned long)start + size; address += PAGE_SIZE)
+		bulkhead_frames[PHYS_PFN(slow_virt_to_phys((void *)address))] = type;
+}
+
+static void set_types(void)
+{
+	unsigned int cpu;
+
+	set_type(_text, _etext - _text, FRAME_TEXT);
+	set_type(_text, __bulkhead_text_end - _text, FRAME_FIXED_TEXT);
+	set_type(__entry_text_start, __entry_text_end - __entry_text_start, FRAME_FIXED_TEXT);
+
+	set_type(__bulkhead_data_start, __bulkhead_data_end - __bulkhead_data_start, FRAME_MONITOR);
+	set_type(bulkhead_frames, bulkhead_nr_frames * sizeof(u64), FRAME_MONITOR);
+	set_type(bulkhead_cpus, nr_cpu_ids * sizeof(*bulkhead_cpus), FRAME_MONITOR);
+	set_type(bulkhead_mailboxes, nr_cpu_ids * PAGE_SIZE, FRAME_MAILBOX);
+
+	for_each_online_cpu(cpu) {
+		set_type((void *)bulkhead_cpus[cpu].idt.address, PAGE_SIZE, FRAME_MONITOR);
+		set_type((void *)bulkhead_cpus[cpu].gdt.address, PAGE_SIZE, FRAME_MONITOR);
+		set_type(&per_cpu(cpu_tss_rw, cpu), sizeof(struct tss_struct), FRAME_MONITOR);
+	}
+}
+
+static bool adopt_table(struct table_walk *walk, unsigned long pfn, int type)
+{
+	if (pfn >= bulkhead_nr_frames || frame_type(pfn) > FRAME_SPARE)
+		panic(pr_fmt("the page table in frame %#lx is not in RAM, or is shared"), pfn);
+	bulkhead_frames[pfn] = type;
+	return true;
+}
+
+static void skip_leaf(struct table_walk *walk, u64 *entry, int table_type,
+		      unsigned long address, unsigned long pages)
+{
+}
+
+static bool enter_table(struct table_walk *walk, unsigned long pfn, int type)
+{
+	return true;
+}
+
+static bool stays_executable(unsigned long address)
+{
+	return address >= (unsigned long)__bulkhead_boot_text_end &&
+	       address < (unsigned long)_etext;
+}
+
+static void adopt_leaf(struct table_walk *walk, u64 *entry, int table_type,
+		       unsigned long address, unsigned long pages)
+{
+	unsigned long first = entry_pfn(*entry) & -pages, pfn;
+	bool is_kernel = is_kernel_table(table_type);
+	int type = frame_type(first);
+
+	for (pfn = first; pfn < min(first + pages, bulkhead_nr_frames); pfn++) {
+		if (frame_type(pfn) == FRAME_PLAIN)
+			bulkhead_frames[pfn] += FRAME_ONE_MAPPING;
+		else if (pages > 1 || !is_kernel)
+			panic(pr_fmt("%#lx maps the protected frame %#lx, and cannot have its key"),
+			      address, pfn);
+	}
+	if (!is_kernel)
+		return;
+
+	*entry = with_key(*entry, key_for(type)) | _PAGE_ACCESSED;
+	if (is_text(type))
+		*entry &= ~_PAGE_RW;
+	/* This takes in the real-mode trampoline. The boot text is still in use. */
+	if (!is_text(type) || address < (unsigned long)_text)
+		*entry |= _PAGE_NX;
+}
+
+static void protect(void)
+{
+	struct table_walk tables = { adopt_table, skip_leaf };
+	struct table_walk leaves = { enter_table, adopt_leaf };
+	unsigned long address;
+
+	/* The first call to the monitor will close the keys again. */
+	wrmsrl(MSR_IA32_PKRS, BULKHEAD_PKRS_MONITOR);
+
+	unmap_freed_image();
+	set_types();
+	bulkhead_walk_tables(&tables);
+	bulkhead_walk_tables(&leaves);
+
+	/* From here on the gates lead to the monitor, and not to the boot text. */
+	WRITE_ONCE(bulkhead_locked, true);
+	for (address = (unsigned long)_text; !stays_executable(address); address += PAGE_SIZE)
+		*kernel_leaf(address) = 0;
+}
+
+static int lock_down_cpu(void *done)
+{
+	if (smp_processor_id() == cpumask_first(cpu_online_mask)) {
+		protect();
+		/* The others flush only after the last entry has changed. */
+		smp_store_release((bool *)done, true);
+	}
+	/* Pairs with the store above. */
+	smp_cond_load_acquire((bool *)done, VAL);
+	bulkhead_request(BULKHEAD_FLUSH, 0, 0, 0);
+	return 0;
+}
+
+static const char *lock_down(void)
+{
+	bool done = false;
+
+	if (!rodata_enabled)
+		return "rodata=off";
+	if (!image_is_clean())
+		return "the image has not been rewritten";
+	if (!allocate_cpus() || set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
+		return "out of memory";
+	if (weakened(BULKHEAD_WEAK_RECHECKS))
+		bulkhead_remove_rechecks();
+
+	/* Starting a CPU takes the boot text. */
+	cpu_hotplug_disable();
+	on_each_cpu(enable_keys, NULL, true);
+	stop_machine(lock_down_cpu, &done, cpu_online_mask);
+	return NULL;
+}
+
+void bulkhead_lock_down(void)
+{
+	char state[80];
+
+	if (!bulkhead_why_off)
+		bulkhead_why_off = lock_down();
+
+	bulkhead_describe_state(state, sizeof(state));
+	if (bulkhead_active() && !bulkhead_weakened)
+		pr_info("the kernel is %s\n", state);
+	else
+		pr_warn("the kernel is %s\n", state);
+}

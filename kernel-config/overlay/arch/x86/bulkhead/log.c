@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Reporting violations to the monitor, and putting its records into words. */
+#include <linux/ratelimit.h>
+#include <linux/uaccess.h>
+#include <asm/ptrace.h>
+#include <asm/trap_pf.h>
+
+#include "bulkhead.h"
+
+static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
+	[BULKHEAD_STORE]		= "store",
+	[BULKHEAD_READ]			= "read",
+	[BULKHEAD_BAD_MSR]		= "msr",
+	[BULKHEAD_BAD_CR0]		= "cr0",
+	[BULKHEAD_BAD_CR4]		= "cr4",
+	[BULKHEAD_BAD_ROOT]		= "root",
+	[BULKHEAD_BAD_DESCRIPTORS]	= "descriptors",
+	[BULKHEAD_BAD_TABLE]		= "table",
+	[BULKHEAD_EXECUTABLE]		= "executable",
+	[BULKHEAD_ALIAS]		= "alias",
+	[BULKHEAD_PINNED]		= "pinned",
+	[BULKHEAD_BAD_ENTRY]		= "entry",
+	[BULKHEAD_SEQUENCE]		= "sequence",
+	[BULKHEAD_BAD_SITE]		= "site",
+	[BULKHEAD_STALE_TLB]		= "stale-tlb",
+	[BULKHEAD_BAD_REQUEST]		= "request",
+};
+
+void bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address)
+{
+	bool is_store = error_code & X86_PF_WRITE;
+
+	/* copy_from_kernel_nofault() asks whether it may read, and takes no for an answer. */
+	if (!bulkhead_active() || user_mode(regs) || (!is_store && pagefault_disabled()))
+		return;
+	bulkhead_call(BULKHEAD_REPORT, is_store ? BULKHEAD_STORE : BULKHEAD_READ, address,
+		      error_code, regs->ip);
+}
+
+/* Returns false if record @number is yet to come, or has been overwritten. */
+bool bulkhead_read_record(u64 number, char *text)
+{
+	struct bulkhead_record record;
+
+	/* Pairs with monitor_refuse(). */
+	if (number >= smp_load_acquire(&bulkhead_violations))
+		return false;
+	record = bulkhead_log[number % BULKHEAD_LOG_SIZE];
+	/* The copy counts only if the monitor had not yet come round to it. */
+	smp_rmb();
+	if (READ_ONCE(bulkhead_violations) - number >= BULKHEAD_LOG_SIZE)
+		return false;
+
+	snprintf(text, RECORD_TEXT_SIZE, "%llu %s cpu=%u address=0x%llx value=0x%llx by=%pS",
+		 number + 1, kind_names[record.kind], record.cpu, record.address, record.value,
+		 (void *)record.ip);
+	return true;
+}
+
+/* In any context: the scheduler may hold its locks. */
+void bulkhead_print_violations(void)
+{
+	static DEFINE_RATELIMIT_STATE(limit, DEFAULT_RATELIMIT_INTERVAL, 50);
+	static atomic64_t printed;
+	s64 number = atomic64_read(&printed);
+	char text[RECORD_TEXT_SIZE];
+
+	while (number < READ_ONCE(bulkhead_violations)) {
+		if (!atomic64_try_cmpxchg(&printed, &number, number + 1))
+			continue;
+		if (__ratelimit(&limit) && bulkhead_read_record(number, text))
+			printk_deferred(KERN_ERR pr_fmt("violation %s\n"), text);
+		number++;
+	}
+}

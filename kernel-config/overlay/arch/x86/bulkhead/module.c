@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Handing the text of modules to the monitor, and taking the pages back. */
+#include <linux/kallsyms.h>
+#include <linux/memory.h>
+#include <linux/module.h>
+#include <linux/moduleloader.h>
+#include <linux/vmalloc.h>
+#include <asm/tlbflush.h>
+
+#include "bulkhead.h"
+#include "sequences.h"
+
+/* One freeze at a time, since the next would outdate the flushes for this one. */
+static DEFINE_MUTEX(freeze_mutex);
+
+static unsigned long protected_pages(unsigned long start)
+{
+	unsigned long pages = 0;
+
+	while (type_at(start + pages * PAGE_SIZE) != FRAME_PLAIN)
+		pages++;
+	return pages;
+}
+
+static void release_frozen(unsigned long start)
+{
+	unsigned long pages = protected_pages(start);
+
+	if (pages) {
+		bulkhead_request(BULKHEAD_RELEASE, start, pages, 0);
+		flush_tlb_all();
+	}
+}
+
+static int seal(struct module *mod, const Elf64_Ehdr *elf, const struct module_layout *layout)
+{
+	unsigned long start = (unsigned long)layout->base, pages = PFN_UP(layout->text_size);
+	char place[KSYM_NAME_LEN], bytes[3 * LONGEST_SEQUENCE];
+	const u8 *sequence;
+	long error;
+
+	if (!pages)
+		return 0;
+
+	/* The monitor decides, but by then the text can no longer be read for the message. */
+	sequence = find_sequence(layout->base, layout->text_size);
+	if (sequence) {
+		bulkhead_name_place(elf, sequence, place, sizeof(place));
+		snprintf(bytes, sizeof(bytes), "%*ph", sequence_at(sequence, LONGEST_SEQUENCE),
+			 sequence);
+	}
+
+	mutex_lock(&freeze_mutex);
+	error = bulkhead_request(BULKHEAD_FREEZE, start, pages, 0).error;
+	bulkhead_flush_all();
+	if (!error)
+		error = bulkhead_request(BULKHEAD_SEAL, start, pages, 0).error;
+	if (error)
+		release_frozen(start);
+	mutex_unlock(&freeze_mutex);
+
+	if (error && sequence)
+		pr_err("%s: refused: %s holds the privileged sequence %s; run bulkhead-rewrite --kernel on it\n",
+		       mod->name, place, bytes);
+	return error;
+}
+
+/* The text is final, but for static keys and static calls. */
+int bulkhead_seal_module(struct module *mod, const void *elf, struct bulkhead_placement *placement)
+{
+	if (bulkhead_active())
+		return bulkhead_place_module(mod, elf, placement) ?:
+		       seal(mod, elf, &mod->core_layout) ?: seal(mod, elf, &mod->init_layout);
+	if (bulkhead_why_off)
+		return 0;
+
+	pr_err("%s: refused: no module can load before init starts; build it in\n", mod->name);
+	return -EPERM;
+}
+
+void module_memfree(void *region)
+{
+	unsigned long start = (unsigned long)region;
+	unsigned long pages = bulkhead_active() ? protected_pages(start) : 0;
+
+	if (!region)
+		return;
+
+	if (pages) {
+		mutex_lock(&freeze_mutex);
+		bulkhead_request(BULKHEAD_FREEZE, start, pages, 0);
+		bulkhead_flush_all();
+		release_frozen(start);
+		mutex_unlock(&freeze_mutex);
+	}
+
+	mutex_lock(&text_mutex);
+	bulkhead_forget_veneers(start, start + get_vm_area_size(find_vm_area(region)));
+	mutex_unlock(&text_mutex);
+	vfree(region);
+}

@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: GPL-2.0-only
+#
+# The monitor is linked on its own first, to prove that it needs nothing else.
+
+monitor-parts := dispatch.o entry.o log.o patch.o state.o tables.o text.o
+
+OBJECT_FILES_NON_STANDARD := y
+GCOV_PROFILE := n
+KCOV_INSTRUMENT := n
+UBSAN_SANITIZE := n
+
+ccflags-remove-y := $(RETPOLINE_CFLAGS) $(RETHUNK_CFLAGS) $(GCC_PLUGINS_CFLAGS)
+ccflags-y := -ffreestanding -fno-stack-protector -fno-jump-tables -D__NO_FORTIFY
+ccflags-y += -DDISABLE_BRANCH_PROFILING
+
+quiet_cmd_monitor = LD      $@
+      cmd_monitor = $(LD) $(KBUILD_LDFLAGS) -r -T $(real-prereqs) -o $@;		\
+	if $(NM) -u $@ | grep . >&2; then						\
+		echo "$@: the monitor must not use these symbols of the kernel" >&2;	\
+		exit 1;									\
+	fi
+
+$(obj)/monitor.o: $(srctree)/$(src)/monitor.lds $(addprefix $(obj)/,$(monitor-parts)) FORCE
+	$(call if_changed,monitor)
+
+targets += $(monitor-parts)
+obj-y += monitor.o

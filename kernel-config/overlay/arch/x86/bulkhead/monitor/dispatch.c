@@ -1,0 +1,61 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The one way into the monitor. Every argument but @cpu is the caller's to choose. */
+#include "monitor.h"
+
+static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request request,
+			    u64 a, u64 b, u64 c, u64 *value)
+{
+	switch (request) {
+	case BULKHEAD_MAKE_ROOT:
+		return monitor_make_root(cpu, a);
+	case BULKHEAD_FREEZE:
+		return monitor_freeze(cpu, a, b);
+	case BULKHEAD_SEAL:
+		return monitor_seal(cpu, a, b);
+	case BULKHEAD_RELEASE:
+		return monitor_release(cpu, a, b);
+	case BULKHEAD_DESCRIBE_SITE:
+		return monitor_describe_site(cpu, a, value);
+	case BULKHEAD_BEGIN_PATCH:
+		return monitor_begin_patch(cpu, a, b, c);
+	case BULKHEAD_PATCH_TAILS:
+		return monitor_patch_tails(cpu);
+	case BULKHEAD_PATCH_HEADS:
+		return monitor_patch_heads(cpu);
+	case BULKHEAD_PATCH_NOW:
+		return monitor_patch_now(cpu, a, b, c);
+	default:
+		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, a, request);
+	}
+}
+
+struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 a, u64 b, u64 c,
+				       unsigned long caller, struct monitor_cpu *cpu)
+{
+	struct bulkhead_reply reply = { };
+
+	cpu->entries++;
+	cpu->caller = caller;
+
+	switch (request) {
+	case BULKHEAD_PING:
+		break;
+	case BULKHEAD_UPDATE:
+		reply.error = monitor_update(cpu, a, b, c, &reply.value);
+		break;
+	case BULKHEAD_UPDATE_BATCH:
+		reply.error = monitor_update_batch(cpu, a);
+		break;
+	case BULKHEAD_FLUSH:
+		monitor_flush(cpu);
+		break;
+	case BULKHEAD_REPORT:
+		reply.error = monitor_refuse(cpu, min_t(u64, a, BULKHEAD_BAD_REQUEST), b, c);
+		break;
+	default:
+		lock(&monitor_lock);
+		reply.error = dispatch_locked(cpu, request, a, b, c, &reply.value);
+		unlock(&monitor_lock);
+	}
+	return reply;
+}

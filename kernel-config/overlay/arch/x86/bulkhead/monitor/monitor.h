@@ -1,0 +1,74 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The code in this directory is all that runs with every key open. It runs with
+ * interrupts off and on a stack of its own. It calls nothing outside itself, uses
+ * no per-CPU variable, and follows no pointer that the kernel could have changed.
+ * The Makefile checks the first of those.
+ */
+#ifndef _BULKHEAD_MONITOR_H
+#define _BULKHEAD_MONITOR_H
+
+#include <linux/atomic.h>
+#include <linux/errno.h>
+#include <asm/processor.h>
+
+#include "../state.h"
+
+/* Serialises all but the updates to user tables, which are atomic. */
+extern atomic_t monitor_lock;
+
+static inline void lock(atomic_t *word)
+{
+	while (arch_atomic_xchg(word, 1))
+		while (arch_atomic_read(word))
+			cpu_relax();
+}
+
+static inline void unlock(atomic_t *word)
+{
+	arch_atomic_set_release(word, 0);
+}
+
+static inline void zero_frame(unsigned long pfn)
+{
+	unsigned long words = PAGE_SIZE / sizeof(u64);
+	u64 *word = frame_address(pfn);
+
+	asm volatile("rep stosq" : "+D" (word), "+c" (words) : "a" (0UL) : "memory");
+}
+
+static inline void invalidate_page(unsigned long address)
+{
+	asm volatile("invlpg (%0)" : : "r" (address) : "memory");
+}
+
+/* entry.S */
+void monitor_write_cr4(unsigned long value);
+
+/* dispatch.c */
+struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 a, u64 b, u64 c,
+				       unsigned long caller, struct monitor_cpu *cpu);
+
+/* log.c. Returns -EPERM. */
+long monitor_refuse(struct monitor_cpu *cpu, enum bulkhead_violation kind, u64 address, u64 value);
+
+/* tables.c */
+long monitor_update(struct monitor_cpu *cpu, u64 address, u64 keep, u64 set, u64 *old);
+long monitor_update_batch(struct monitor_cpu *cpu, u64 count);
+long monitor_make_root(struct monitor_cpu *cpu, u64 address);
+
+/* text.c. All but the flush need monitor_lock. */
+void monitor_flush(struct monitor_cpu *cpu);
+long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages);
+long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages);
+long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages);
+void monitor_write_text(unsigned long address, u8 byte);
+
+/* patch.c. These need monitor_lock. */
+long monitor_describe_site(struct monitor_cpu *cpu, u64 site, u64 *description);
+long monitor_begin_patch(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size);
+long monitor_patch_tails(struct monitor_cpu *cpu);
+long monitor_patch_heads(struct monitor_cpu *cpu);
+long monitor_patch_now(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size);
+
+#endif /* _BULKHEAD_MONITOR_H */

@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Handing out page tables. The pool has its key from the start, so a new table
+ * costs neither a call to the monitor nor a TLB shootdown. The monitor gives a
+ * table its type when it is first linked; from then on it is reused only as that.
+ */
+#include <linux/mm.h>
+#include <linux/sched/signal.h>
+#include <asm/pgalloc.h>
+
+#include "bulkhead.h"
+
+/* Spare tables that only the kernel may take. */
+#define KERNEL_RESERVE	64
+
+unsigned long bulkhead_pool_size, bulkhead_pool_used;
+
+static unsigned long pool_start __ro_after_init;
+static unsigned long never_used;
+static struct list_head free_tables[FRAME_KERNEL_PTE + 1];
+static DEFINE_RAW_SPINLOCK(pool_lock);
+
+void __init bulkhead_init_pool(unsigned long first_pfn, unsigned long pages)
+{
+	unsigned long i;
+
+	pool_start = first_pfn;
+	bulkhead_pool_size = pages;
+	never_used = pages;
+	for (i = 0; i < pages; i++)
+		bulkhead_frames[first_pfn + i] = FRAME_SPARE;
+	for (i = 0; i < ARRAY_SIZE(free_tables); i++)
+		INIT_LIST_HEAD(&free_tables[i]);
+}
+
+static struct page *take_free(int type)
+{
+	struct page *page = list_first_entry_or_null(&free_tables[type], struct page, lru);
+
+	if (page)
+		list_del(&page->lru);
+	return page;
+}
+
+/* The OOM killer cannot see this shortage, and a page fault would retry for ever. */
+static void run_out(int type)
+{
+	pr_err_ratelimited("%s[%d]: all %lu page tables are in use; raise bulkhead.tables=\n",
+			   current->comm, task_pid_nr(current), bulkhead_pool_size);
+	if (type != FRAME_ROOT && !is_kernel_table(type) && !(current->flags & PF_KTHREAD))
+		send_sig(SIGKILL, current, 1);
+}
+
+static struct page *alloc_table(int type)
+{
+	unsigned long flags;
+	struct page *page;
+
+	if (!bulkhead_pool_size)
+		return alloc_page(is_kernel_table(type) ? GFP_PGTABLE_KERNEL : GFP_PGTABLE_USER);
+
+	raw_spin_lock_irqsave(&pool_lock, flags);
+	page = take_free(type) ?: take_free(FRAME_SPARE);
+	if (!page && never_used > (is_kernel_table(type) ? 0 : KERNEL_RESERVE))
+		page = pfn_to_page(pool_start + --never_used);
+	if (page) {
+		bulkhead_pool_used++;
+		init_page_count(page);
+		if (!bulkhead_active())
+			clear_page(page_address(page));
+	}
+	raw_spin_unlock_irqrestore(&pool_lock, flags);
+
+	if (!page)
+		run_out(type);
+	return page;
+}
+
+bool bulkhead_owns_table(struct page *page)
+{
+	return page_to_pfn(page) - pool_start < bulkhead_pool_size;
+}
+
+/* The next user gets the table as it is, so it has to be empty. */
+void bulkhead_free_table(struct page *page)
+{
+	int type = frame_type(page_to_pfn(page));
+	unsigned int i, count = type == FRAME_ROOT ? KERNEL_PGD_BOUNDARY : PTRS_PER_PTE;
+	u64 *table = page_address(page);
+	unsigned long flags;
+
+	if (is_table(type) && WARN_ON_ONCE(memchr_inv(table, 0, count * sizeof(*table))))
+		for (i = 0; i < count; i++)
+			bulkhead_write_entry(&table[i], 0);
+
+	raw_spin_lock_irqsave(&pool_lock, flags);
+	list_add(&page->lru, &free_tables[type]);
+	bulkhead_pool_used--;
+	raw_spin_unlock_irqrestore(&pool_lock, flags);
+}
+
+static void *table_address(struct page *page)
+{
+	return page ? page_address(page) : NULL;
+}
+
+pte_t *pte_alloc_one_kernel(struct mm_struct *mm)
+{
+	return table_address(alloc_table(FRAME_KERNEL_PTE));
+}
+
+pgtable_t bulkhead_alloc_user_ptes(void)
+{
+	struct page *page = alloc_table(FRAME_USER_PTE);
+
+	if (page && !pgtable_pte_page_ctor(page)) {
+		__free_page(page);
+		return NULL;
+	}
+	return page;
+}
+
+pmd_t *pmd_alloc_one(struct mm_struct *mm, unsigned long addr)
+{
+	struct page *page = alloc_table(mm == &init_mm ? FRAME_KERNEL_PMD : FRAME_USER_PMD);
+
+	if (page && !pgtable_pmd_page_ctor(page)) {
+		__free_page(page);
+		return NULL;
+	}
+	return table_address(page);
+}
+
+pud_t *pud_alloc_one(struct mm_struct *mm, unsigned long addr)
+{
+	return table_address(alloc_table(mm == &init_mm ? FRAME_KERNEL_PUD : FRAME_USER_PUD));
+}
+
+pgd_t *bulkhead_alloc_root(void)
+{
+	return table_address(alloc_table(FRAME_ROOT));
+}
+
+/* Give @root its kernel half. The caller holds pgd_lock, which keeps lock-down out. */
+void bulkhead_init_root(pgd_t *root)
+{
+	if (!bulkhead_active())
+		clone_pgd_range(root + KERNEL_PGD_BOUNDARY, swapper_pg_dir + KERNEL_PGD_BOUNDARY,
+				KERNEL_PGD_PTRS);
+	else if (frame_type(PHYS_PFN(__pa(root))) != FRAME_ROOT)
+		bulkhead_request(BULKHEAD_MAKE_ROOT, root, 0, 0);
+}

@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The slow paths of gates.S. Interrupts are off. */
+#include <linux/smp.h>
+#include <linux/uaccess.h>
+
+#include "bulkhead.h"
+
+DEFINE_PER_CPU(u64[BULKHEAD_NR_GATES], bulkhead_gate_counts);
+
+/* A gate's policy forbids this write. Returns false to let it through all the same. */
+bool bulkhead_refuse_write(int gate, u64 rax, u32 ecx, u32 edx, unsigned long ip)
+{
+	static const u8 kinds[] = {
+		[BULKHEAD_GATE_CR0] = BULKHEAD_BAD_CR0,
+		[BULKHEAD_GATE_CR3] = BULKHEAD_BAD_ROOT,
+		[BULKHEAD_GATE_CR4] = BULKHEAD_BAD_CR4,
+	};
+
+	if (weakened(BULKHEAD_WEAK_REGISTERS))
+		return false;
+
+	if (gate == BULKHEAD_GATE_WRMSR)
+		bulkhead_call(BULKHEAD_REPORT, BULKHEAD_BAD_MSR, ecx, (u64)edx << 32 | (u32)rax, ip);
+	else
+		bulkhead_call(BULKHEAD_REPORT, kinds[gate], 0, rax, ip);
+	return true;
+}
+
+/* Stores get the value at lock-down, and loads may only repeat it. Returns false to fault. */
+bool bulkhead_emulate_table_register(int gate, struct desc_ptr *operand, u32 ecx, u32 edx,
+				     unsigned long ip)
+{
+	struct monitor_cpu *cpu = &bulkhead_cpus[smp_processor_id()];
+	bool is_gdt = gate == BULKHEAD_GATE_SGDT || gate == BULKHEAD_GATE_LGDT;
+	struct desc_ptr *current_value = is_gdt ? &cpu->gdt : &cpu->idt;
+	struct desc_ptr wanted;
+
+	if (gate == BULKHEAD_GATE_SGDT || gate == BULKHEAD_GATE_SIDT)
+		return !copy_to_kernel_nofault(operand, current_value, sizeof(*operand));
+
+	if (copy_from_kernel_nofault(&wanted, operand, sizeof(wanted)))
+		return false;
+	if (!memcmp(&wanted, current_value, sizeof(wanted)))
+		return true;
+	bulkhead_call(BULKHEAD_REPORT, BULKHEAD_BAD_DESCRIPTORS, wanted.address, wanted.size, ip);
+	return false;
+}

@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* /sys/kernel/bulkhead. What gives away addresses, or stops the machine, is for root alone. */
+#include <linux/kobject.h>
+#include <linux/sysfs.h>
+
+#include "bulkhead.h"
+
+static const char *const gate_names[BULKHEAD_NR_GATES] = {
+	"wrmsr", "cr0", "cr2", "cr3", "cr4", "sgdt", "sidt", "lgdt", "lidt",
+};
+
+#define sum_over_cpus(cpu, count) ({		\
+	u64 __sum = 0;				\
+						\
+	for_each_online_cpu(cpu)		\
+		__sum += READ_ONCE(count);	\
+	__sum;					\
+})
+
+static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	unsigned int cpu, gate;
+	char state[80];
+	int length;
+
+	bulkhead_describe_state(state, sizeof(state));
+	length = sysfs_emit(buf, "state: %s\nviolations: %llu\n", state,
+			    READ_ONCE(bulkhead_violations));
+	if (!bulkhead_active())
+		return length;
+
+#define emit(name, value) \
+	(length += sysfs_emit_at(buf, length, "%s: %llu\n", name, (u64)(value)))
+
+	emit("monitor-entries", sum_over_cpus(cpu, bulkhead_cpus[cpu].entries));
+	emit("table-updates", sum_over_cpus(cpu, bulkhead_cpus[cpu].updates));
+	for (gate = 0; gate < BULKHEAD_NR_GATES; gate++) {
+		length += sysfs_emit_at(buf, length, "gate-");
+		emit(gate_names[gate], sum_over_cpus(cpu, per_cpu(bulkhead_gate_counts, cpu)[gate]));
+	}
+	emit("deferred-nmis", sum_over_cpus(cpu, per_cpu(bulkhead_raised_nmis, cpu)));
+	emit("pool-tables", bulkhead_pool_size);
+	emit("pool-tables-used", READ_ONCE(bulkhead_pool_used));
+	emit("module-text-pages", READ_ONCE(bulkhead_module_text_pages));
+	emit("veneers", READ_ONCE(bulkhead_veneers_used));
+	emit("modules-moved", READ_ONCE(bulkhead_modules_moved));
+
+#undef emit
+	return length;
+}
+
+static ssize_t compartments_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	if (!bulkhead_active())
+		return 0;
+	return sysfs_emit(buf, "core key=%d\nmonitor key=%d\n", BULKHEAD_KEY_CORE,
+			  BULKHEAD_KEY_MONITOR);
+}
+
+static ssize_t check_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	return bulkhead_check(buf, PAGE_SIZE);
+}
+
+/* The log is longer than the page that an ordinary attribute has. */
+static ssize_t log_read(struct file *file, struct kobject *kobj, struct bin_attribute *attr,
+			char *buf, loff_t skip, size_t size)
+{
+	u64 end = READ_ONCE(bulkhead_violations), number;
+	char line[RECORD_TEXT_SIZE + 1];
+	size_t length = 0;
+
+	for (number = end - min_t(u64, end, BULKHEAD_LOG_SIZE); number < end; number++) {
+		const char *next = line;
+
+		if (!bulkhead_read_record(number, line))
+			continue;
+		for (strcat(line, "\n"); *next && length < size; next++)
+			if (--skip < 0)
+				buf[length++] = *next;
+	}
+	return length;
+}
+
+static struct kobj_attribute status_attr = __ATTR_RO(status);
+static struct kobj_attribute compartments_attr = __ATTR_RO(compartments);
+static struct kobj_attribute check_attr = __ATTR_RO_MODE(check, 0400);
+static struct bin_attribute log_attr = __BIN_ATTR(log, 0400, log_read, NULL, 0);
+
+static struct attribute *attributes[] = {
+	&status_attr.attr, &compartments_attr.attr, &check_attr.attr, NULL
+};
+
+static struct bin_attribute *bin_attributes[] = { &log_attr, NULL };
+
+static const struct attribute_group group = {
+	.name = "bulkhead",
+	.attrs = attributes,
+	.bin_attrs = bin_attributes,
+};
+
+static int __init bulkhead_sysfs_init(void)
+{
+	return sysfs_create_group(kernel_kobj, &group);
+}
+late_initcall(bulkhead_sysfs_init);

@@ -1,0 +1,8 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef _BULKHEAD_VENEERS_H
+#define _BULKHEAD_VENEERS_H
+
+#define VENEER_SIZE	8
+#define NR_VENEERS	8192
+
+#endif /* _BULKHEAD_VENEERS_H */

@@ -1,0 +1,63 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Where the rest of arch/x86 calls into arch/x86/bulkhead. */
+#ifndef _ASM_X86_BULKHEAD_H
+#define _ASM_X86_BULKHEAD_H
+
+#include <linux/bug.h>
+#include <linux/types.h>
+
+struct pt_regs;
+
+#ifdef CONFIG_BULKHEAD
+
+extern bool bulkhead_locked;
+
+/* The monitor is on. Once true, this stays true. */
+static __always_inline bool bulkhead_active(void)
+{
+	return READ_ONCE(bulkhead_locked);
+}
+
+/* The monitor is on, or will be when the kernel has booted. */
+bool bulkhead_wanted(void);
+void bulkhead_reserve_memory(void);
+void bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
+			unsigned long address);
+
+bool bulkhead_is_sealed(const void *text);
+int bulkhead_site_size(const void *site);
+u8 bulkhead_site_jcc(const void *site);
+const void *bulkhead_clean_branch(const void *site, const void *code, int size);
+void bulkhead_begin_patch(void *site, const u8 *text, int size);
+void bulkhead_finish_patches(void);
+
+unsigned long bulkhead_module_offset(void);
+
+#else
+
+static inline bool bulkhead_active(void) { return false; }
+static inline bool bulkhead_wanted(void) { return false; }
+static inline void bulkhead_reserve_memory(void) { }
+
+static inline void bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
+				      unsigned long address)
+{
+	WARN_ON_ONCE(1);
+}
+
+static inline bool bulkhead_is_sealed(const void *text) { return false; }
+static inline int bulkhead_site_size(const void *site) { return 0; }
+static inline u8 bulkhead_site_jcc(const void *site) { return 0; }
+
+static inline const void *bulkhead_clean_branch(const void *site, const void *code, int size)
+{
+	return code;
+}
+
+static inline void bulkhead_begin_patch(void *site, const u8 *text, int size) { }
+static inline void bulkhead_finish_patches(void) { }
+static inline unsigned long bulkhead_module_offset(void) { return 0; }
+
+#endif
+
+#endif /* _ASM_X86_BULKHEAD_H */
