@@ -11,10 +11,15 @@ from typing import Any
 from bulkhead_verify.errors import LostGuest, VerifyError
 
 Registers = dict[str, int]
-"""By the names that `info registers` prints, such as RIP, CR3, CPL and HLT."""
+"""By the names that `info registers` prints, such as RIP, CR3, CPL and HLT.
+
+GDT, IDT and TR are split into GDT_BASE, GDT_LIMIT and so on.
+"""
 
 _TIMEOUT_SECONDS = 120.0
 _REGISTER = re.compile(r"\b([A-Z]\w+) ?=([0-9a-f]+)\b")
+_TABLE_REGISTER = re.compile(r"^(GDT|IDT|TR) ?=[0-9a-f ]{4} ([0-9a-f]+) ([0-9a-f]+)", re.MULTILINE)
+_RAM = re.compile(r"([0-9a-f]+)-([0-9a-f]+) \(prio \d+, ram\): pc\.ram")
 
 
 class Monitor:
@@ -34,11 +39,15 @@ class Monitor:
             self._execute("cont")
 
     def cpus(self) -> list[Registers]:
-        listing = self._execute("human-monitor-command", **{"command-line": "info registers -a"})
-        return [
-            {name: int(value, 16) for name, value in _REGISTER.findall(cpu)}
-            for cpu in listing.split("CPU#")[1:]
-        ]
+        return [_registers(cpu) for cpu in self._ask("info registers -a").split("CPU#")[1:]]
+
+    def ram(self) -> list[range]:
+        """The physical addresses that have memory behind them."""
+        views = self._ask("info mtree -f").split("FlatView #")
+        banks = (bank for view in views if 'AS "memory"' in view for bank in _RAM.findall(view))
+        if ram := [range(int(first, 16), int(last, 16) + 1) for first, last in banks]:
+            return ram
+        raise VerifyError("QEMU's `info mtree -f` shows no pc.ram; use QEMU 7.2 or later")
 
     def read_physical(self, address: int, size: int) -> bytes:
         self._execute("pmemsave", val=address, size=size, filename=str(self._dump))
@@ -49,6 +58,9 @@ class Monitor:
     def dump_core(self, path: Path) -> None:
         """Write the guest's memory as an ELF core file, which drgn and crash read."""
         self._execute("dump-guest-memory", paging=False, protocol=f"file:{path}")
+
+    def _ask(self, command: str) -> str:
+        return str(self._execute("human-monitor-command", **{"command-line": command}))
 
     def _execute(self, command: str, **arguments: object) -> Any:
         if not self._negotiated:
@@ -70,3 +82,10 @@ class Monitor:
             self._received += more
         line, _, self._received = self._received.partition(b"\n")
         return json.loads(line)
+
+
+def _registers(listing: str) -> Registers:
+    registers = {name: int(value, 16) for name, value in _REGISTER.findall(listing)}
+    for name, base, limit in _TABLE_REGISTER.findall(listing):
+        registers |= {f"{name}_BASE": int(base, 16), f"{name}_LIMIT": int(limit, 16)}
+    return registers

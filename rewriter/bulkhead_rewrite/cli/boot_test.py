@@ -22,7 +22,8 @@ examples:
 
 exit status:
   0  clean
-  1  open findings, or the boot, a module or the workload failed
+  1  open findings, or the boot, a module or the workload failed;
+     with the PKS monitor, also a violation or anything left unprotected
   2  error
 """
 
@@ -44,7 +45,7 @@ def parser() -> options.Parser:
         help="load the modules under DIR; may be repeated",
     )
     parser.add_list("--load", "MODULE", "load only these, and what they depend on")
-    add("--cpu", metavar="MODEL", default="Skylake-Server", help="QEMU's (default: %(default)s)")
+    add("--cpu", metavar="MODEL", help="QEMU's (default: Skylake-Server; max for a PKS monitor)")
     add("--append", metavar="TEXT", default="", help="add to the kernel's command line")
     add("--memory", metavar="MIB", type=count, help="(default: 1024, and room for the modules)")
     add("--boots", metavar="N", type=count, default=1, help="boot N times, at new addresses")
@@ -67,10 +68,11 @@ def run(arguments: argparse.Namespace) -> int:
         directories = [Path(directory) for directory in arguments.modules]
         subject = Subject.read(Path(arguments.kernel), directories, arguments.load)
         memory = arguments.memory or boot_test.memory_for(subject)
+        cpu = boot_test.cpu_for(subject) if arguments.cpu is None else arguments.cpu
         result = boot_test.boot_test(
             subject,
             _audit(subject.files, arguments),
-            Machine(arguments.cpu, memory_mib=memory, command_line=arguments.append),
+            Machine(cpu, memory_mib=memory, command_line=arguments.append),
             boots=arguments.boots,
             run_workload=not arguments.no_workload,
             timeout=arguments.timeout,

@@ -1,13 +1,15 @@
 """Boot, load the modules, run the workload, and audit what is then executable."""
 
 import re
+from contextlib import suppress
 
-from bulkhead_verify.errors import LostGuest, StepFailed
+from bulkhead_verify import host
+from bulkhead_verify.errors import LostGuest, SetupError, StepFailed
 from bulkhead_verify.guest import TIMEOUT_SECONDS, boot
 from bulkhead_verify.initramfs import Initramfs
-from bulkhead_verify.live import memory, workload
+from bulkhead_verify.live import companion, memory, workload
 from bulkhead_verify.live.judge import StaticAudit, judge
-from bulkhead_verify.live.results import Boot, BootTest, LiveAudit, Step
+from bulkhead_verify.live.results import Boot, BootTest, LiveAudit, MonitorStatus, Step
 from bulkhead_verify.live.subject import Subject
 from bulkhead_verify.machine import Machine
 
@@ -18,6 +20,10 @@ _WARN = re.compile(r"WARNING: (CPU: |\S+:\d+ at )|BUG: |unchecked MSR access")
 def memory_for(subject: Subject) -> int:
     """MiB for a guest that holds each module thrice: in the archive, as a file, and loaded."""
     return Machine().memory_mib + (3 * sum(len(module.elf) for module in subject.modules) >> 20)
+
+
+def cpu_for(subject: Subject) -> str:
+    return companion.CPU_WITH_PKS if subject.monitor else Machine().cpu
 
 
 def boot_test(
@@ -31,6 +37,9 @@ def boot_test(
 ) -> BootTest:
     initramfs = Initramfs()
     initramfs.add_unpacked(subject.modules, subject.tree.built_in)
+    if "minix" in subject.tree.built_in or any(m.name == "minix" for m in subject.modules):
+        with suppress(SetupError):  # Debian's busybox lacks it. The step says what it missed.
+            initramfs.add_program(host.program("mkfs.minix"))
     return BootTest(
         str(subject.kernel),
         machine.cpu,
@@ -57,15 +66,19 @@ def _boot_once(
     steps: list[Step] = []
     complaints: list[str] = []
     audit: LiveAudit | None = None
+    monitor: MonitorStatus | None = None
     try:
         with boot(subject.kernel, initramfs, machine, timeout=timeout) as guest:
+            monitor = companion.status(guest) if subject.monitor else None
             modules += workload.load(guest, subject.modules, timeout)
-            steps += workload.smoke(guest, timeout) if run_workload else ()
-            audit = judge(guest, subject, memory.capture(guest.monitor), static)
+            if run_workload:
+                steps += workload.smoke(guest, timeout, monitor is not None and monitor.is_on)
+            snapshot = memory.capture(guest.monitor, survey=monitor is not None)
+            audit = judge(guest, subject, snapshot, static)
+            monitor = companion.status(guest) if subject.monitor else None
             complaints = guest.log().warnings()
         failure = next((f"the kernel oopsed: {c}" for c in complaints if _OOPS.match(c)), None)
     except (LostGuest, StepFailed) as error:
         failure = str(error)
-    return Boot(
-        tuple(modules), tuple(steps), tuple(filter(_WARN.match, complaints)), audit, failure
-    )
+    warnings = tuple(filter(_WARN.match, complaints))
+    return Boot(tuple(modules), tuple(steps), warnings, audit, failure, monitor)

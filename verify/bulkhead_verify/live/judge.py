@@ -1,11 +1,12 @@
 """Turn the sequences in memory into findings, and hold them against the static audit."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bulkhead_verify.guest import Guest
+from bulkhead_verify.live import companion, protection
 from bulkhead_verify.live.memory import Memory, Sequence
 from bulkhead_verify.live.places import REAL_MODE_BLOB, Place, Places
 from bulkhead_verify.live.results import Finding, LiveAudit
@@ -41,8 +42,29 @@ def judge(guest: Guest, subject: Subject, memory: Memory, static: StaticAudit) -
     places.fetch_image_symbols(
         [found.address for found, at in located if at.area == "image" and at not in predictions]
     )
-    findings = (_finding(found, at, predictions.get(at), places, static) for found, at in located)
-    return LiveAudit(places.slide, memory.levels, memory.smep, memory.size, tuple(findings))
+    findings = [_finding(found, at, predictions.get(at), places, static) for found, at in located]
+    protected = None
+    if subject.monitor and memory.survey:
+        layout, is_on = subject.monitor.slid(places.slide), protection.keys_are_on(memory.survey)
+        findings = [
+            beside_monitor(finding, found, layout.text, is_on)
+            for finding, (found, _) in zip(findings, located, strict=True)
+        ]
+        protected = protection.audit(memory.survey, layout.data, findings)
+    return LiveAudit(
+        places.slide, memory.levels, memory.smep, memory.size, tuple(findings), protected
+    )
+
+
+def beside_monitor(finding: Finding, found: Sequence, text: range, is_on: bool) -> Finding:
+    """A running monitor leaves no excuse for any sequence but its own checked writes."""
+    inside = found.address in text
+    writes = (Gate(code, len(companion.WRITE_MARK)) for code in companion.WRITES)
+    if inside and any(_is_in(write, found) for write in writes):
+        finding = replace(finding, kind="intended", status="gate", gate="monitor", reason=None)
+    elif is_on:
+        finding = replace(finding, status="open", gate=None, reason=None)
+    return replace(finding, in_monitor=inside)
 
 
 def _by_place(subject: Subject, static: StaticAudit) -> dict[Place, Prediction]:
@@ -87,6 +109,7 @@ def _finding(
         physical=found.physical,
         bytes=found.code.hex(" "),
         reason=reason,
+        gate="standalone" if in_gate else None,
     )
 
 

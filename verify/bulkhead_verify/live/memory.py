@@ -3,12 +3,13 @@
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from bulkhead_verify import sequences
 from bulkhead_verify.errors import BadInput, LostGuest
 from bulkhead_verify.live.page_tables import PAGE_SIZE, Mapping, ReadPhysical, supervisor_code
+from bulkhead_verify.live.survey import Survey
 from bulkhead_verify.monitor import Monitor, Registers
 
 LOW_MEMORY = 640 << 10
@@ -55,6 +56,7 @@ class Memory:
     """The first 640 KiB of physical memory, where the real-mode trampoline has its header."""
     levels: int
     smep: bool
+    survey: Survey | None = None
 
     @classmethod
     def read(cls, read: ReadPhysical, cr3: int, cr4: int) -> "Memory":
@@ -88,14 +90,19 @@ class Memory:
         return sorted(found.values(), key=lambda sequence: sequence.address)
 
 
-def capture(monitor: Monitor) -> Memory:
-    """Pause the guest, copy its code and let it go on."""
+def capture(monitor: Monitor, *, survey: bool = False) -> Memory:
+    """Pause the guest, copy its code, survey its address spaces if asked, and let it go on."""
     for _ in range(_PAUSE_ATTEMPTS):
         with monitor.paused():
-            if cpu := next(filter(_is_on_kernel_tables, monitor.cpus()), None):
+            cpus = monitor.cpus()
+            if cpu := next(filter(_is_on_kernel_tables, cpus), None):
                 if not cpu["EFER"] & _EFER_NXE:
                     raise BadInput("without NX all memory is executable; choose another --cpu")
-                return Memory.read(monitor.read_physical, cpu["CR3"], cpu["CR4"])
+                read = monitor.read_physical
+                memory = Memory.read(read, cpu["CR3"], cpu["CR4"])
+                if survey:
+                    return replace(memory, survey=Survey.take(read, monitor.ram(), cpus, cpu))
+                return memory
         time.sleep(0.01)
     raise LostGuest("no CPU was ever found running on the kernel's page tables")
 

@@ -10,6 +10,7 @@ from bulkhead_verify.errors import BadInput
 class Section:
     name: str
     address: int
+    offset: int
     size: int
     is_code: bool
     symbols: tuple[tuple[int, str], ...]
@@ -44,6 +45,7 @@ class Outline:
             Section(
                 _text(section.name),
                 section.virtual_address,
+                section.offset,
                 section.size,
                 section.has(ELF.Section.FLAGS.EXECINSTR),
                 tuple(sorted(named.get(index, ()))),

@@ -6,9 +6,9 @@ from functools import cache
 from typing import NamedTuple
 
 PAGE_SIZE = 4096
+FRAME = (1 << 52) - PAGE_SIZE
 
 _PRESENT, _USER, _LARGE, _NO_EXECUTE = 1 << 0, 1 << 2, 1 << 7, 1 << 63
-_FRAME = (1 << 52) - PAGE_SIZE
 _TABLE = struct.Struct("<512Q")
 
 ReadPhysical = Callable[[int, int], bytes]
@@ -33,15 +33,15 @@ def supervisor_code(read: ReadPhysical, cr3: int, levels: int) -> list[Mapping]:
             # A page is the user's only if every level says so.
             user = user_above and bool(entry & _USER)
             if level > 1 and not entry & _LARGE:
-                below = walk(entry & _FRAME, level - 1, user)
+                below = walk(entry & FRAME, level - 1, user)
                 found += [page._replace(virtual=index * span + page.virtual) for page in below]
             elif not user:
-                found.append(Mapping(index * span, entry & _FRAME & -span, span))
+                found.append(Mapping(index * span, entry & FRAME & -span, span))
         return found
 
     sign = PAGE_SIZE << 9 * levels - 1
     joined: list[Mapping] = []
-    for virtual, physical, size in walk(cr3 & _FRAME, levels, True):
+    for virtual, physical, size in walk(cr3 & FRAME, levels, True):
         if virtual & sign:
             virtual |= (1 << 64) - sign
         last = joined[-1] if joined else None

@@ -6,7 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from bulkhead_verify.live.results import Boot, BootTest, Finding, LiveAudit, Step
+from bulkhead_verify.live.results import (
+    Boot,
+    BootTest,
+    Breach,
+    Finding,
+    LiveAudit,
+    MonitorStatus,
+    Protection,
+    Step,
+)
 
 Row = Sequence[str | int]
 
@@ -19,7 +28,10 @@ _IN_HEX = ("address", "physical", "slide")
 
 def as_json(test: BootTest) -> str:
     def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: f"{value:#x}" if name in _IN_HEX else value for name, value in pairs}
+        return {
+            name: f"{value:#x}" if name in _IN_HEX and value is not None else value
+            for name, value in pairs
+        }
 
     document = {"schema": SCHEMA, "clean": test.is_clean, **asdict(test, dict_factory=fields)}
     return json.dumps(document, indent=1) + "\n"
@@ -34,7 +46,7 @@ def as_text(test: BootTest) -> str:
     ]
     for number, boot in enumerate(test.boots, 1):
         lines += ["", f"Boot {number} of {len(test.boots)}", *_boot(boot)]
-    if any(finding.status == "gate" for boot in test.boots for finding in boot.findings):
+    if any(finding.gate == "standalone" for boot in test.boots for finding in boot.findings):
         lines += ["", "Standalone gates refuse only PKRS and a CR0 without WP. All else passes."]
     return "".join(f"{_printable(line)}\n" for line in lines)
 
@@ -42,6 +54,8 @@ def as_text(test: BootTest) -> str:
 def _boot(boot: Boot) -> Iterator[str]:
     loaded = sum(step.outcome == "passed" for step in boot.modules)
     passed = [step.name for step in boot.workload if step.outcome == "passed"]
+    if boot.monitor:
+        yield from _monitor(boot.monitor)
     yield f"Modules loaded: {loaded:,} of {len(boot.modules):,}"
     yield from _exceptions(boot.modules)
     yield f"Workload passed: {', '.join(passed) or 'none'}" if boot.workload else "No workload ran"
@@ -51,6 +65,36 @@ def _boot(boot: Boot) -> Iterator[str]:
         yield from f"FAILED: {boot.failure}".splitlines()
     if boot.memory:
         yield from _memory(boot.memory)
+
+
+def _monitor(status: MonitorStatus) -> Iterator[str]:
+    if not status.is_on:
+        yield f"FAILED: the kernel is {status.state}. The monitor is off and enforces nothing."
+    elif status.state != "protected":
+        yield f"FAILED: the monitor is {status.state}"
+    else:
+        yield "The monitor says that the kernel is protected"
+    if status.violations or status.log:
+        yield f"FAILED: violations that the monitor stopped: {status.violations:,}"
+        yield from (f"  {line}" for line in status.log)
+
+
+def _protection(found: Protection) -> Iterator[str]:
+    yield (
+        f"Found from outside: {found.table_pages:,} pages of page tables under {found.roots:,} "
+        f"roots, {found.descriptor_pages:,} of descriptor tables, {found.data_pages:,} of "
+        f"monitor data and {found.text_pages:,} of text"
+    )
+    yield from map(_breach, found.breaches)
+    if not found.breaches:
+        yield "Every mapping of them has the right key, and every CPU has PKS, SMEP, SMAP and WP on"
+
+
+def _breach(breach: Breach) -> str:
+    where = (
+        "" if breach.address is None else f" (pages: {breach.pages:,}, from {breach.address:#x})"
+    )
+    return f"FAILED: {breach.subject} {breach.problem}{where}"
 
 
 def _exceptions(steps: Sequence[Step]) -> list[str]:
@@ -64,6 +108,10 @@ def _memory(audit: LiveAudit) -> Iterator[str]:
     )
     if not audit.smep:
         yield "SMEP is off, so the kernel can also execute user pages. Those were not audited."
+    if audit.protection:
+        yield from _protection(audit.protection)
+        inside = audit.protection.monitor_sequences
+        yield f"Sequences: {inside:,} inside the monitor, {len(audit.findings) - inside:,} outside"
     columns = ("sequences", "gate", "allowed", "open", "unintended", "unpredicted")
     counts = Counter((f.area, column) for f in audit.findings for column in _columns(f))
     rows: list[Row] = [(area, *(counts[area, column] for column in columns)) for area in AREAS]

@@ -17,6 +17,8 @@ class Finding:
     physical: int
     bytes: str
     reason: str | None = None
+    gate: Literal["standalone", "monitor"] | None = None
+    in_monitor: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,55 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Breach:
+    """One way in which the machine is not as the PKS monitor promises."""
+
+    subject: str
+    problem: str
+    pages: int = 0
+    address: int | None = None
+    """Of the first of those pages."""
+    physical: int | None = None
+
+
+@dataclass(frozen=True)
+class Protection:
+    """The PKS monitor's work, seen from outside."""
+
+    roots: int
+    table_pages: int
+    descriptor_pages: int
+    data_pages: int
+    text_pages: int
+    monitor_sequences: int
+    breaches: tuple[Breach, ...]
+
+
+@dataclass(frozen=True)
+class MonitorStatus:
+    """What the PKS monitor says of itself."""
+
+    state: str
+    violations: int
+    log: tuple[str, ...]
+
+    @property
+    def is_on(self) -> bool:
+        return not self.state.startswith("unprotected")
+
+    @property
+    def is_clean(self) -> bool:
+        return self.state == "protected" and not self.violations and not self.log
+
+
+@dataclass(frozen=True)
 class LiveAudit:
     slide: int
     paging_levels: int
     smep: bool
     executable_bytes: int
     findings: tuple[Finding, ...]
+    protection: Protection | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +90,20 @@ class Boot:
     memory: LiveAudit | None
     """None if the guest was lost first."""
     failure: str | None
+    monitor: MonitorStatus | None = None
 
     @property
     def has_failed(self) -> bool:
         steps = (*self.modules, *self.workload)
-        return bool(self.failure) or any(step.outcome == "failed" for step in steps)
+        return (
+            bool(self.failure or self.breaches)
+            or any(step.outcome == "failed" for step in steps)
+            or (self.monitor is not None and not self.monitor.is_clean)
+        )
+
+    @property
+    def breaches(self) -> tuple[Breach, ...]:
+        return self.memory.protection.breaches if self.memory and self.memory.protection else ()
 
     @property
     def findings(self) -> tuple[Finding, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bulkhead_verify.errors import BadInput, SetupError
+from bulkhead_verify.live.companion import Layout
 from bulkhead_verify.live.outline import Outline
 from bulkhead_verify.modules import Module, ModuleTree
 from bulkhead_verify.unpack import unpack
@@ -18,6 +19,8 @@ class Subject:
     tree: ModuleTree
     modules: tuple[Module, ...]
     """In load order."""
+    monitor: Layout | None
+    """As linked, if the kernel has the PKS monitor."""
 
     @classmethod
     def read(
@@ -25,7 +28,7 @@ class Subject:
     ) -> "Subject":
         """Without `names`, every module in `directories` is to be loaded."""
         try:
-            linked = _linked_range(kernel)
+            linked, monitor = _read_image(kernel)
         except OSError as error:
             raise BadInput(f"{kernel}: {error.strerror}; give a bzImage or a vmlinux") from None
         except BadInput as error:
@@ -39,7 +42,7 @@ class Subject:
             modules = tree.with_dependencies(names or tree.paths, soft=True)
         except SetupError as error:
             raise BadInput(f"{error}; add the directory that holds it with --modules") from None
-        return cls(kernel, linked, tree, tuple(modules))
+        return cls(kernel, linked, tree, tuple(modules), monitor)
 
     @property
     def files(self) -> list[Path]:
@@ -47,7 +50,7 @@ class Subject:
         return [self.kernel, *(self.tree.paths[module.name] for module in self.modules)]
 
 
-def _linked_range(kernel: Path) -> range:
+def _read_image(kernel: Path) -> tuple[range, Layout | None]:
     unpacked = unpack(kernel.read_bytes())
     outline = Outline.read(unpacked.elf)
     if not outline.is_linked or ".text" not in outline.sections:
@@ -57,4 +60,4 @@ def _linked_range(kernel: Path) -> range:
     if not unpacked.bzimage and not outline.has_pvh_entry:
         raise BadInput("QEMU boots a vmlinux only if it has CONFIG_PVH; give its bzImage")
     end = max(section.address + section.size for section in outline.sections.values())
-    return range(outline.sections[".text"].address, end)
+    return range(outline.sections[".text"].address, end), Layout.read(unpacked.elf, outline)

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from bulkhead_verify.guest import Guest, Result
@@ -21,6 +22,7 @@ class Smoke(NamedTuple):
     needs: str
 
 
+# Of neighbours with one name, the first that the kernel supports is run.
 SMOKE = (
     Smoke("processes", "true", "nothing"),
     Smoke("network", "[ -e /proc/net/tcp ]", "CONFIG_INET"),
@@ -28,6 +30,11 @@ SMOKE = (
         "filesystem ext4 mke2fs",
         "[ -e /dev/loop0 ] && grep -qw ext4 /proc/filesystems && grep -qw crc32c /proc/crypto",
         "loop, ext4 and crc32c, built in or loaded",
+    ),
+    Smoke(
+        "filesystem minix mkfs.minix -3",
+        "[ -e /dev/loop0 ] && grep -qw minix /proc/filesystems && command -v mkfs.minix",
+        "loop, minix and the host's mkfs.minix",
     ),
     Smoke(
         "function-tracer", f"grep -qw function {_TRACING}/available_tracers", "the function tracer"
@@ -41,6 +48,14 @@ SMOKE = (
         "CONFIG_HOTPLUG_CPU and a second CPU",
     ),
 )
+# A kernel with the monitor has no tracer to make it patch itself.
+_PREEMPTION = Smoke(
+    "preemption",
+    "[ -d /sys/kernel/debug/sched ] || mount -t debugfs debugfs /sys/kernel/debug\n"
+    "[ -e /sys/kernel/debug/sched/preempt ]",
+    "CONFIG_PREEMPT_DYNAMIC, CONFIG_SCHED_DEBUG and CONFIG_DEBUG_FS",
+)
+_CPUS_STAY = "the monitor keeps CPUs online, since the code that starts them is unmapped"
 
 
 def load(guest: Guest, modules: Sequence[Module], timeout: float) -> Iterator[Step]:
@@ -69,12 +84,16 @@ def load(guest: Guest, modules: Sequence[Module], timeout: float) -> Iterator[St
             yield Step(name, "failed" if _is_failure(result) else "left-out", _last_line(result))
 
 
-def smoke(guest: Guest, timeout: float) -> Iterator[Step]:
-    for command, probe, needs in SMOKE:
-        name = command.split()[0]
-        if guest.run(probe, timeout).status != 0:
-            yield Step(name, "left-out", f"needs {needs}")
-        elif (result := guest.run(f"/smoke/{command}", timeout)).status != 0:
+def smoke(guest: Guest, timeout: float, monitor_is_on: bool = False) -> Iterator[Step]:
+    steps = (*SMOKE, _PREEMPTION) if monitor_is_on else SMOKE
+    for name, group in groupby(steps, lambda step: step.command.split()[0]):
+        ways = list(group)
+        way = next((way for way in ways if guest.run(way.probe, timeout).status == 0), None)
+        if name == "cpu-hotplug" and monitor_is_on:
+            yield Step(name, "left-out", _CPUS_STAY)
+        elif way is None:
+            yield Step(name, "left-out", f"needs {'; or '.join(way.needs for way in ways)}")
+        elif (result := guest.run(f"/smoke/{way.command}", timeout)).status != 0:
             yield Step(name, "failed", _last_line(result))
         else:
             yield Step(name, "passed")

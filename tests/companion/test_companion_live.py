@@ -1,0 +1,81 @@
+"""`boot-test` on the companion kernel, and the controls that show it can fail."""
+
+import pytest
+
+from bulkhead_verify.live import memory, protection
+from bulkhead_verify.live.companion import MOST_SEQUENCES, WRITES
+from bulkhead_verify.live.subject import Subject
+from support import companion
+from support.command import boot_test, bulkhead, live
+from support.workload import text_address
+
+pytestmark = pytest.mark.kernel
+
+
+def breaches(boot: dict) -> set[tuple[str, str]]:
+    return {(b["subject"], b["problem"]) for b in boot["memory"]["protection"]["breaches"]}
+
+
+@pytest.mark.parametrize("boots", [1, pytest.param(20, marks=pytest.mark.accept)])
+def test_only_the_monitor_holds_sequences_and_all_is_keyed(boots):
+    report = boot_test(companion.bzimage(), "--modules", companion.modules(), "--boots", boots)
+    assert (report["cpu"], len(report["boots"])) == ("max", boots)
+    for boot in report["boots"]:
+        assert live(boot, in_monitor=False) == []
+        assert len(WRITES) <= len(live(boot, gate="monitor")) == len(live(boot)) <= MOST_SEQUENCES
+        assert breaches(boot) == set()
+        assert boot["monitor"] == {"state": "protected", "violations": 0, "log": []}
+        assert boot["warnings"] == []
+
+        loaded = [step["name"] for step in boot["modules"] if step["outcome"] == "passed"]
+        assert sorted(loaded) == companion.module_names()
+        steps = {step["name"]: step for step in boot["workload"]}
+        for name in ("processes", "network", "filesystem", "preemption"):
+            assert steps[name]["outcome"] == "passed", steps[name]
+        assert "keeps CPUs online" in steps["cpu-hotplug"]["detail"]
+        print(boot["memory"]["slide"], len(loaded), "modules", boot["memory"]["protection"])
+    assert report["clean"]
+    assert len({boot["memory"]["slide"] for boot in report["boots"]}) > boots // 2
+
+
+@pytest.mark.parametrize(
+    ("weakness", "expected"),
+    [
+        (
+            "keys",
+            {
+                (subject, "has key 0, not 2")
+                for subject in ("page-table", "descriptor-table", "monitor-data")
+            },
+        ),
+        ("xom", {("text", "has key 2, not 1")}),
+    ],
+    ids=["keys", "xom"],
+)
+def test_a_weakened_monitor_is_caught_from_outside(weakness, expected):
+    options = "--no-workload", "--append", f"bulkhead.weaken={weakness}"
+    (boot,) = boot_test(companion.bzimage(), *options, status=1)["boots"]
+    assert live(boot, status="open") == []
+    assert breaches(boot) == expected
+    assert boot["monitor"]["state"].startswith("weakened")
+
+
+def test_without_pks_the_report_says_unprotected():
+    report = bulkhead("boot-test", companion.bzimage(), "--cpu", "max,-pks", status=1).stdout
+    assert report.startswith("FAILED")
+    assert "FAILED: the kernel is unprotected" in report
+    assert "CR4.PKS is clear on CPU 1" in report and "has the right key" not in report
+
+
+def test_the_root_of_every_sleeping_process_is_found():
+    sleepers, subject = 25, Subject.read(companion.bzimage())
+    with companion.boot() as guest:
+        layout = subject.monitor.slid(text_address(guest) - subject.linked.start)
+        guest.check(f"for i in $(seq {sleepers}); do sleep 999 & done; sleep 1")
+        survey = memory.capture(guest.monitor, survey=True).survey
+    found = protection.audit(survey, layout.data)
+    assert found.breaches == ()
+    # A freed root may still look like one. A live one has a table at each level below it.
+    assert found.roots > sleepers
+    stacks = {r.physical for r in survey.regions if r.rights.user and r.rights.writable}
+    assert len(stacks) > sleepers and found.table_pages > 4 * sleepers

@@ -1,0 +1,71 @@
+"""What marks a kernel as having the PKS monitor, and what the monitor says of itself."""
+
+from dataclasses import dataclass
+
+from bulkhead_verify.errors import BadInput, StepFailed
+from bulkhead_verify.guest import Guest
+from bulkhead_verify.live.outline import Outline
+from bulkhead_verify.live.results import MonitorStatus
+
+CPU_WITH_PKS = "max"
+MOST_SEQUENCES = 12
+"""In the monitor's text."""
+
+# The privileged instructions of gate-stubs/monitor.h, version 1, each with the check after it.
+WRITE_MARK = bytes.fromhex("0f1f80 424b4d01")
+_HALT = "eb04 fa f4 ebfc"
+WRITES = tuple(
+    WRITE_MARK + bytes.fromhex(code)
+    for code in (
+        f"0f30 81f1e1060000 09c1 7502 {_HALT}",
+        f"0f30 81f1e1060000 89c2 83e23c 83f22c 09d1 7502 {_HALT}",
+        f"0f30 81f9e1060000 7402 {_HALT}",
+        f"0f22c0 480fbae010 7302 {_HALT}",
+        "0f22d0",
+        "0f22d8",
+        f"0f22e0 480fbae014 7317 480fbae015 7310 480fbae018 7309 480fbae00d 7202 {_HALT}",
+    )
+)
+
+_SYSFS = "/sys/kernel/bulkhead"
+_VERMAGIC = b" bulkhead=1 "
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the monitor is."""
+
+    text: range
+    data: range
+
+    @classmethod
+    def read(cls, elf: bytes, outline: Outline) -> "Layout | None":
+        """From the image, so that the guest has no say in it. None if there is no monitor."""
+        section = outline.sections.get(".rodata")
+        rodata = elf[section.offset : section.offset + section.size] if section else b""
+        if _VERMAGIC not in rodata:
+            return None
+        from bulkhead_verify.check import kallsyms
+
+        symbols = dict(zip(*kallsyms.read(rodata), strict=True))
+
+        def bounds(part: str) -> range:
+            names = f"__bulkhead_{part}_start", f"__bulkhead_{part}_end"
+            if missing := [name for name in names if name not in symbols]:
+                raise BadInput(f"has a monitor but no {missing[0]}; build with CONFIG_KALLSYMS_ALL")
+            start, end = (symbols[name] % (1 << 64) for name in names)
+            return range(start, end)
+
+        return cls(bounds("text"), bounds("data"))
+
+    def slid(self, by: int) -> "Layout":
+        return Layout(*(range(part.start + by, part.stop + by) for part in (self.text, self.data)))
+
+
+def status(guest: Guest) -> MonitorStatus:
+    lines = guest.check(f"cat {_SYSFS}/status").splitlines()
+    fields = {name: value for name, _, value in (line.partition(": ") for line in lines)}
+    if "state" not in fields or not fields.get("violations", "").isdecimal():
+        raise StepFailed(f"{_SYSFS}/status lacks a state or a count of violations")
+    log = guest.check(f"cat {_SYSFS}/log").splitlines()
+    return MonitorStatus(fields["state"], int(fields["violations"]), tuple(log))
