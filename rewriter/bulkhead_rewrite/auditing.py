@@ -19,6 +19,7 @@ def audit(
     profiles: Sequence[str] = ("default",),
     only: Sequence[str] = (),
     kernel: str | os.PathLike[str] | None = None,
+    modules: str | os.PathLike[str] | None = None,
     builtin_allow: bool = True,
     allow: str | os.PathLike[str] | None = None,
     baseline: str | os.PathLike[str] | None = None,
@@ -42,11 +43,25 @@ def audit(
     from .engine import audit_elf
     from .settings import choose
 
-    settings = choose(profiles, only, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts)
+    settings = choose(
+        profiles,
+        only,
+        builtin_allow=builtin_allow,
+        kernel=kernel,
+        excerpts=excerpts,
+        modules=modules,
+        jobs=jobs,
+    )
+    ordered = sorted(sources, key=lambda source: source.paths)
+    if settings.kernel:
+        from .module_tree import merged, own_linkages
+
+        own = merged(own_linkages(ordered, settings.kernel, modules is not None, jobs).values())
+        settings = replace(settings, module_exports={**settings.module_exports, **own})
 
     survey = _Survey(lambda elf: audit_elf(elf, settings), jobs, progress)
     survey.skipped.update(entry for each in found for entry in each.skipped)
-    examined = survey.visit(sorted(sources, key=lambda source: source.paths))
+    examined = survey.visit(ordered)
     for each in _without_code(found, examined):
         survey.errors.add(Skipped(each.root.path, each.nothing_found().problem))
     if not survey.files:
@@ -62,6 +77,7 @@ def audit(
         builtin_allow=builtin_allow,
         kernel=settings.kernel.release if settings.kernel else None,
         kernel_path=None if kernel is None else os.fspath(kernel),
+        modules_path=None if modules is None else os.fspath(modules),
         unrewritable=tuple(sorted(survey.unrewritable)),
     )
     return acceptance(result)

@@ -12,7 +12,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -40,9 +40,15 @@ class Cache:
     directory: int  # a descriptor, so that the directory checked is the directory used
     context: bytes  # a hash of all but the file that decides a result
 
-    def through(self, path: str, data: bytes, rewrite: Callable[[], Outcome]) -> Outcome:
-        """The stored result for the file that holds `data`, or else that of `rewrite`."""
-        name = hashlib.sha256(self.context + data).hexdigest()
+    def through(
+        self, path: str, data: bytes, imports: Mapping[str, int], rewrite: Callable[[], Outcome]
+    ) -> Outcome:
+        """The stored result for the file that holds `data`, or else that of `rewrite`.
+
+        `imports` are the exports of other modules that the result depends on.
+        """
+        context = hashlib.sha256(self.context + ascii(sorted(imports.items())).encode()).digest()
+        name = hashlib.sha256(context + data).hexdigest()
         with suppress(OSError):
             if stored := self._load(name):
                 return replace(stored[0], path=path, cached=True), stored[1]
@@ -132,6 +138,7 @@ def _open_directory(path: str) -> int:
 def _context(settings: Settings, signing: str) -> bytes:
     kernel = settings.kernel and hashlib.sha256(settings.kernel.program.elf.data).hexdigest()
     choices = vars(settings) | {"patterns": settings.patterns.profiles, "kernel": kernel}
+    del choices["module_exports"]  # each file answers for the few that it imports
     versions = (__version__, *map(_version_of, _LIBRARIES))
     digest = hashlib.sha256(repr((versions, choices, signing)).encode())
     # A version number does not change with a checkout, or with a packager's patch.

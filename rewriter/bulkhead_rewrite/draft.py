@@ -5,8 +5,6 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
-import numpy as np
-
 from .cells import OPAQUE, Cell, Cells, sliding
 from .program.fixups import NOWHERE, Fixup
 from .program.overlay import Journal, Overlay
@@ -140,11 +138,9 @@ class Draft:
             return sliding(stored, fixup.slide) if fixup.slide else stored
         if fixup.size < 4:
             return [OPAQUE]
-        if fixup.relative:
-            low = placement.distance(fixup.address, fixup.target)
-        else:
-            low = placement.absolutes(np.array([fixup.target]))[0].tolist()
-        return [*low, *[OPAQUE] * (fixup.size - 4)]
+        if not fixup.relative:
+            return placement.absolute(fixup.target, fixup.size)
+        return [*placement.distance(fixup.address, fixup.target), *[OPAQUE] * (fixup.size - 4)]
 
 
 def _overlay(cells: list[Cell], offset: int, field: Cells) -> None:

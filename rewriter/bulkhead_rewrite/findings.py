@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ class Settings:
     builtin_allow: bool = True
     kernel: Host | None = None  # the image that modules will be loaded into
     excerpts: bool = False  # keep what the HTML report draws
+    # What other modules export, each by its offset in its page.
+    module_exports: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

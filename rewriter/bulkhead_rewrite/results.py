@@ -65,6 +65,7 @@ class AuditResult:
     stale: tuple[StaleEntry, ...] = ()
     kernel_path: str | None = None  # of the image that has that release
     unrewritable: tuple[Skipped, ...] = ()  # archives with code that `rewrite` refuses, and why
+    modules_path: str | None = None  # of the tree that modules import from
 
     @property
     def findings(self) -> list[Finding]:

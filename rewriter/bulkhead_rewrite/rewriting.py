@@ -9,11 +9,14 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from . import engine, inputs, outputs, parallel
-from .containers import ArchiveKind, Unwrapped
+from . import engine, inputs, module_tree, outputs, parallel
+from .containers import ArchiveKind, Unwrapped, unwrap
 from .errors import InputError
 from .extents import Data
 from .findings import Settings
+from .formats.elf import Elf
+from .program.host import imports_of
+from .program.linkage import Linkage, read_linkage
 from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
 from .settings import choose
 
@@ -38,6 +41,7 @@ def rewrite(
     unsigned: bool = False,
     profiles: Sequence[str] = ("default",),
     kernel: StrPath | None = None,
+    modules: StrPath | None = None,
     builtin_allow: bool = True,
     excerpts: bool = False,
     select: Callable[[str], bool] | None = None,
@@ -54,12 +58,19 @@ def rewrite(
     if in_place and output is not None:
         raise InputError("-o and --in-place exclude each other; give one")
     settings = choose(
-        profiles, gates=gates, builtin_allow=builtin_allow, kernel=kernel, excerpts=excerpts
+        profiles,
+        gates=gates,
+        builtin_allow=builtin_allow,
+        kernel=kernel,
+        excerpts=excerpts,
+        modules=modules,
+        jobs=jobs,
     )
     job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
     found = inputs.find(os.fspath(path))
     if in_place and not dry_run and outputs.remove_leftovers(found):
         found = inputs.find(found.root.path)
+    linkages = module_tree.own_linkages(found.sources, settings.kernel, modules is not None, jobs)
     if select:
         found = replace(found, sources=tuple(s for s in found.sources if any(map(select, s.paths))))
     if in_place:
@@ -74,7 +85,7 @@ def rewrite(
         _output(found, destination, in_place, dry_run) as staging,
     ):
         tour = _Tour(job, jobs, progress, list(found.skipped))
-        tour.visit(found.sources, staging.stage)
+        tour.visit_exporters_first(found.sources, linkages, staging.stage)
         if not tour.files:
             raise found.nothing_found()
 
@@ -103,6 +114,26 @@ class _Tour:
     progress: parallel.Progress | None
     skipped: list[Skipped]
     files: list[FileRewrite] = field(default_factory=list)
+
+    def visit_exporters_first(
+        self,
+        sources: Sequence[inputs.Source],
+        linkages: dict[inputs.Source, Linkage],
+        stage: _Stage,
+    ) -> None:
+        """A rewrite moves a module's exports, and its importers must see where they end up."""
+        settings = self.job.settings
+
+        def stage_and_follow(source: inputs.Source, data: Data) -> None:
+            if settings.kernel and source in linkages and linkages[source].exports:
+                moved = read_linkage(unwrap(data[:]).elf, settings.kernel)
+                linkages[source] = moved or linkages[source]
+            stage(source, data)
+
+        for wave in module_tree.in_waves(sources, linkages):
+            exports = {**settings.module_exports, **module_tree.merged(linkages.values())}
+            self.job = replace(self.job, settings=replace(settings, module_exports=exports))
+            self.visit(wave, stage_and_follow)
 
     def visit(self, sources: Sequence[inputs.Source], stage: _Stage) -> None:
         archives = {}
@@ -159,7 +190,10 @@ class _Job:
 
     def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
         if self.cache:
-            return self.cache.through(path, data, lambda: self._edit(path, data, code))
+            offsets = self.settings.module_exports
+            names = imports_of(Elf(code.elf)).values() if offsets else ()
+            imports = {name: offsets[name] for name in names if name in offsets}
+            return self.cache.through(path, data, imports, lambda: self._edit(path, data, code))
         return self._edit(path, data, code)
 
     def _edit(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:

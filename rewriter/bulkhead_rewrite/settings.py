@@ -20,10 +20,19 @@ def choose(
     builtin_allow: bool = True,
     kernel: str | os.PathLike[str] | None = None,
     excerpts: bool = False,
+    modules: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
 ) -> Settings:
     selected = patterns.select(profiles, only)
     host = None if kernel is None else _host(Path(kernel))
-    return Settings(selected, gates, builtin_allow, host, excerpts)
+    if modules is None:
+        return Settings(selected, gates, builtin_allow, host, excerpts)
+    if not host:
+        raise InputError("--modules needs --kernel, whose loader lays them out; give both")
+    from .module_tree import exports_of_directory
+
+    exports = exports_of_directory(os.fspath(modules), host, jobs)
+    return Settings(selected, gates, builtin_allow, host, excerpts, exports)
 
 
 def _host(path: Path) -> Host:

@@ -74,6 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
             profiles=options.profiles(arguments),
             only=arguments.only,
             kernel=arguments.kernel,
+            modules=arguments.modules,
             builtin_allow=not arguments.no_builtin_allow,
             allow=arguments.allow,
             baseline=arguments.baseline,

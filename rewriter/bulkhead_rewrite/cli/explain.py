@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         gates=not arguments.no_gates,
         builtin_allow=not arguments.no_builtin_allow,
         kernel=arguments.kernel,
+        modules=arguments.modules,
     )
     terminal.show(paragraphs(explain(arguments.input, arguments.place, settings)))
     return 0

@@ -57,6 +57,9 @@ class Parser(argparse.ArgumentParser):
             "--kernel", metavar="IMAGE", type=path, help="the image that modules will load into"
         )
         self.add_argument(
+            "--modules", metavar="DIR", type=path, help="with --kernel: the tree they import from"
+        )
+        self.add_argument(
             "--no-builtin-allow", action="store_true", help="switch the built-in allow-list off"
         )
 

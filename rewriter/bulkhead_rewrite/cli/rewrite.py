@@ -67,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
             unsigned=arguments.unsigned,
             profiles=options.profiles(arguments),
             kernel=arguments.kernel,
+            modules=arguments.modules,
             builtin_allow=not arguments.no_builtin_allow,
             cache=arguments.cache,
             excerpts=is_html,

@@ -18,21 +18,26 @@ from ..cells import (
     Cells,
     byte_columns,
     little_endian,
+    sliding,
 )
 from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Elf, Section
+from ..x86 import ESCAPE
 from .fixups import NOWHERE
 from .modinfo import modinfo
 from .placement import REGION_BITS, SectionPlacement, section_origin
 from .program import Program
 
 EXPORT_TABLES = ("__ksymtab", "__ksymtab_gpl")
-_EXPORT_SIZE = 12
+EXPORT_SIZE = 12
+UNKNOWN_OFFSET = -1
 _PAGE_SIZE = 4096
 _NEVER_LOADED = (".modinfo", "__versions", ".data..percpu")
 _READ_ONLY_AFTER_INIT = (".data..ro_after_init", "__jump_table")
-_UNKNOWN, _KERNEL = -1, -2  # in place of the number of an allocation
+_UNKNOWN, _KERNEL, _OTHER_MODULE = -1, -2, -3  # in place of the number of an allocation
+# Another module's export starts a region of its own, numbered by its offset in its page.
+_FIRST_EXPORT_REGION = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +61,7 @@ class Host:
     def exports(self) -> dict[str, int]:
         program, found = self.program, {}
         for table in filter(None, map(program.region_named, EXPORT_TABLES)):
-            rows = np.arange(table.start, table.end - _EXPORT_SIZE + 1, _EXPORT_SIZE)
+            rows = np.arange(table.start, table.end - EXPORT_SIZE + 1, EXPORT_SIZE)
             values, names = (program.rel32_targets(rows + offset) - 4 for offset in (0, 4))
             for value, name in zip(values.tolist(), names.tolist(), strict=True):
                 found[elf.string_at(program.read(name, 512), 0)] = value
@@ -67,28 +72,48 @@ class Host:
         """Since 6.4 text, read-only data and data get separate allocations."""
         return not self.program.kernel_symbol("module_get_offset")
 
-    def resolve(self, file: Elf, values: Addresses) -> None:
-        """Fill in the addresses of the symbols that a module imports from this kernel."""
+    def check_release(self, file: Elf) -> None:
         built_for = modinfo(file).get("vermagic", self.release).partition(" ")[0]
         if built_for != self.release:
             raise InputError(
                 f"built for {built_for}, but --kernel is {self.release}; give the matching image"
             )
-        imports = np.flatnonzero(file.symbols["shndx"] == elf.SHN_UNDEF)
-        names = (
-            elf.string_at(file.symbol_names, n) for n in file.symbols["name"][imports].tolist()
-        )
-        values[imports] = [self.exports.get(name, NOWHERE) for name in names]
+
+    def resolve(self, file: Elf, values: Addresses, module_exports: Mapping[str, int]) -> None:
+        """Fill in the addresses of what a module imports from this kernel and from its modules."""
+        self.check_release(file)
+        imports = imports_of(file)
+        values[list(imports)] = [
+            self.exports.get(name) or _export_address(module_exports.get(name, UNKNOWN_OFFSET))
+            for name in imports.values()
+        ]
+
+
+def imports_of(file: Elf) -> dict[int, str]:
+    """The names of the undefined symbols, by index."""
+    indices = np.flatnonzero(file.symbols["shndx"] == elf.SHN_UNDEF)
+    offsets = zip(indices.tolist(), file.symbols["name"][indices].tolist(), strict=True)
+    return {index: elf.string_at(file.symbol_names, offset) for index, offset in offsets}
+
+
+def _export_address(offset: int) -> int:
+    if offset == UNKNOWN_OFFSET:
+        return NOWHERE
+    return section_origin(_FIRST_EXPORT_REGION + offset) + offset
 
 
 class LoadedPlacement(SectionPlacement):
     """A module as the loader arranges it (layout_sections in kernel/module/main.c).
 
-    Within one allocation distances are known. Allocations and the kernel start on page
-    boundaries, so between them the low 12 bits are. `sizes` overrides those of some sections.
+    Within one allocation distances are known. Allocations, the kernel and other modules start on
+    page boundaries, so between them the low 12 bits are. `sizes` overrides those of some sections.
+
+    The monitor's loader tries other addresses until the bytes are clean. That cannot change the
+    address of something outside the module, so for that kernel those are followed further.
     """
 
     def __init__(self, file: Elf, host: Host, sizes: Mapping[int, int]) -> None:
+        self._has_monitor = host.program.monitor is not None
         # Row 0 stands for the kernel's per-CPU symbols, which are small numbers.
         self._allocations = np.full(len(file.sections), _UNKNOWN)
         self._shifts = np.zeros(len(file.sections), np.int64)  # from an address to its offset
@@ -126,15 +151,38 @@ class LoadedPlacement(SectionPlacement):
     def absolutes(self, targets: Addresses) -> CellMatrix:
         allocation, offset = self._locate(targets)
         is_per_cpu = (allocation == _KERNEL) & (targets > 0)
-        return _cells(offset, is_per_cpu, allocation == _UNKNOWN)
+        cells = _cells(offset, is_per_cpu, allocation == _UNKNOWN)
+        if self._has_monitor:
+            # The loader vouches for bytes 1 to 3 of an export's address, but not of one beyond it.
+            export = (targets >> REGION_BITS) - _FIRST_EXPORT_REGION
+            beyond = (targets % (1 << REGION_BITS) - section_origin(0)) >> 8 != export >> 8
+            may_escape = cells[:, 1] == LOW_NIBBLE + ESCAPE
+            cells[(allocation == _OTHER_MODULE) & beyond & may_escape, 1] = ESCAPE
+        return cells
+
+    def absolute(self, target: int, size: int) -> Cells:
+        if self.sliding(np.array([target]))[0]:
+            return sliding(little_endian(target, size), +1)
+        return super().absolute(target, size)
+
+    def sliding(self, targets: Addresses) -> NDArray[np.bool_]:
+        return (targets < 0) & self._has_monitor
+
+    def page_offset(self, address: int) -> int:
+        allocation, offset = self._locate_one(address)
+        return UNKNOWN_OFFSET if allocation == _UNKNOWN else offset % _PAGE_SIZE
 
     def _locate(self, addresses: Addresses) -> tuple[Addresses, Addresses]:
         index = addresses >> REGION_BITS
         allocations = self._allocations.take(index, mode="clip")
         allocations[addresses == NOWHERE] = _UNKNOWN
-        return allocations, addresses + self._shifts.take(index, mode="clip")
+        shifts, is_export = self._shifts.take(index, mode="clip"), index >= _FIRST_EXPORT_REGION
+        allocations[is_export], shifts[is_export] = _OTHER_MODULE, 0
+        return allocations, addresses + shifts
 
     def _locate_one(self, address: int) -> tuple[int, int]:
+        if address >> REGION_BITS >= _FIRST_EXPORT_REGION:
+            return _OTHER_MODULE, address
         index = min(max(address >> REGION_BITS, 0), len(self._shifts) - 1)
         allocation = _UNKNOWN if address == NOWHERE else self._allocations.item(index)
         return allocation, address + self._shifts.item(index)

@@ -33,11 +33,17 @@ _KERNEL_MAP = -(1 << 31)
 _ADDRESS_BITS = 56  # with five levels of page tables, less the sign
 
 
-def load(data: bytes, host: Host | None = None, sizes: Mapping[int, int] | None = None) -> Program:
+def load(
+    data: bytes,
+    host: Host | None = None,
+    sizes: Mapping[int, int] | None = None,
+    module_exports: Mapping[str, int] | None = None,
+) -> Program:
     """With `host`, a module is seen as that kernel would lay it out, given section `sizes`."""
     file = Elf(data)
     if file.type == elf.ET_REL:
-        return _load_object(file, host if file.find(".modinfo") else None, sizes or {})
+        host = host if file.find(".modinfo") else None
+        return _load_object(file, host, sizes or {}, module_exports or {})
     code = [section for section in file.sections if section.is_code]
     if file.type == elf.ET_EXEC and code and all(_KERNEL_MAP <= s.address < 0 for s in code):
         return _load_image(file)
@@ -46,7 +52,9 @@ def load(data: bytes, host: Host | None = None, sizes: Mapping[int, int] | None 
     )
 
 
-def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Program:
+def _load_object(
+    file: Elf, host: Host | None, sizes: Mapping[int, int], module_exports: Mapping[str, int]
+) -> Program:
     regions = [_region(s, section_origin(s.index), (".init",)) for s in _with_bytes(file)]
     if len(file.data) >> REGION_BITS - 2 and any(
         r.section.size >> REGION_BITS - 2 for r in regions
@@ -56,7 +64,7 @@ def _load_object(file: Elf, host: Host | None, sizes: Mapping[int, int]) -> Prog
     values = (shndx << REGION_BITS) + section_origin(0) + file.symbols["value"]
     values *= (shndx != elf.SHN_UNDEF) & (shndx < len(file.sections))  # others are NOWHERE
     if host:
-        host.resolve(file, values)
+        host.resolve(file, values, module_exports)
     fixups = _code_fixups(file, regions, values)
     soundness.check_code_relocations(file, fixups)
     soundness.check_data_relocations(file)

@@ -37,6 +37,13 @@ class Placement:
         """The low 32 bits of addresses that a relocation fills in."""
         return np.full((len(targets), 4), OPAQUE, np.uint16)
 
+    def absolute(self, target: int, size: int) -> Cells:
+        return [*self.absolutes(np.array([target]))[0].tolist(), *[OPAQUE] * (size - 4)]
+
+    def sliding(self, targets: Addresses) -> NDArray[np.bool_]:
+        """The addresses that `absolute` gives at each KASLR slide, which `absolutes` cannot."""
+        return np.zeros(len(targets), bool)
+
 
 class SectionPlacement(Placement):
     """The sections of an object can go anywhere, so only distances within one are known."""

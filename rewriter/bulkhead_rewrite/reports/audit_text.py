@@ -86,6 +86,8 @@ def _next_step(result: AuditResult) -> list[str]:
             command += f" --profile {','.join(profiles)}"
         if result.kernel_path:
             command += f" --kernel {shell_word(result.kernel_path)}"
+        if result.modules_path:
+            command += f" --modules {shell_word(result.modules_path)}"
         if any(file.signed for file in files):
             command += " --unsigned"
             signed = True

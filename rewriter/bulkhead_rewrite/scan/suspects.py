@@ -10,6 +10,7 @@ from ..draft import Draft
 from ..patterns import PatternSet
 from ..program.program import Region
 from ..sieve import sieve_for
+from ..tables.table import row_of
 from .matcher import Hit
 
 Window = tuple[int, int]
@@ -140,4 +141,9 @@ class Suspects:
         self.unresolved_fields -= int(np.count_nonzero(cells[:, -1] < 256))
         before = self.program.bytes_at(fields - 1)[:, None]
         found: list[int] = fields.take(self.sieve.suspect_rows(before, cells)).tolist()
+        slides = absolute & placement.sliding(targets)
+        if count := int(np.count_nonzero(slides)):
+            self.unresolved_fields -= count
+            suspect = self.sieve.suspect_slides(before[slides], targets[slides], +1, row_of(ANY))
+            found += fields[slides].take(suspect).tolist()
         return found

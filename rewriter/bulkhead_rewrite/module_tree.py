@@ -1,0 +1,77 @@
+"""The modules of a tree as one another's exporters: what each offers, and which come first."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+
+from . import inputs, parallel
+from .errors import InputError
+from .inputs import Source
+from .program.host import UNKNOWN_OFFSET, Host
+from .program.linkage import Linkage, read_linkage
+
+
+def exports_of_directory(path: str, host: Host, jobs: int | None) -> dict[str, int]:
+    """For --modules."""
+    if not os.path.isdir(path):
+        raise InputError("not a directory; give --modules one such as /lib/modules/VERSION", path)
+    found = []
+    with closing(_survey(inputs.find(path).sources, host, jobs)) as outcomes:
+        for _, outcome in outcomes:
+            if isinstance(outcome, InputError):
+                raise outcome
+            found.append(outcome)
+    if not found:
+        raise InputError("holds no module; give --modules one such as /lib/modules/VERSION", path)
+    return merged(found)
+
+
+def own_linkages(
+    sources: Sequence[Source], host: Host | None, has_tree: bool, jobs: int | None
+) -> dict[Source, Linkage]:
+    """Those of an INPUT's modules, if they matter. A bad file is reported when its turn comes.
+
+    Without --modules they matter only to the monitor, the one loader that refuses a sequence.
+    """
+    if not host or len(sources) < 2 or not (has_tree or host.program.monitor):
+        return {}
+    with closing(_survey(sources, host, jobs)) as outcomes:
+        return {source: found for source, found in outcomes if isinstance(found, Linkage)}
+
+
+def merged(linkages: Iterable[Linkage]) -> dict[str, int]:
+    """Of two modules that export one name either may be loaded, so they must agree."""
+    offsets: dict[str, int] = {}
+    for linkage in linkages:
+        for name, offset in linkage.exports.items():
+            if offsets.setdefault(name, offset) != offset:
+                offsets[name] = UNKNOWN_OFFSET
+    return offsets
+
+
+def in_waves(
+    sources: Sequence[Source], linkages: Mapping[Source, Linkage]
+) -> Iterator[list[Source]]:
+    """Groups of files, each of which imports only from those before it."""
+    waiting = list(sources)
+    while waiting:
+        modules = {source: linkages[source] for source in waiting if source in linkages}
+        unsettled = {name for linkage in modules.values() for name in linkage.exports}
+        later = {s for s, linkage in modules.items() if not unsettled.isdisjoint(linkage.imports)}
+        if len(later) == len(waiting):
+            later.clear()  # modules that import in a circle never load, so any order will do
+        yield [source for source in waiting if source not in later]
+        waiting = [source for source in waiting if source in later]
+
+
+def _survey(
+    sources: Sequence[Source], host: Host, jobs: int | None
+) -> Generator[tuple[Source, Linkage | InputError], None, None]:
+    work = partial(inputs.examine, work=lambda _, code: read_linkage(code.elf, host))
+    with closing(parallel.each(work, sources, jobs, None)) as outcomes:
+        for source, outcome in outcomes:
+            if isinstance(outcome, Linkage | InputError):
+                yield source, outcome
