@@ -21,6 +21,7 @@ class Behaviour:
     def __init__(self, edits: Edits, old: Side, new: Side, seed: int) -> None:
         self._edits, self._old, self._new, self._seed = edits, old, new, seed
         self.runs = 0
+        self.gates_gained: set[int] = set()
         self._ran_in_old: set[int] = set()
         self._met_in_new = {f for gate in new.gates.values() for f in gate.fetched.values()}
         self._padding: set[int] = set()
@@ -110,6 +111,7 @@ class Behaviour:
         self._ran_in_old.update(old.fetched)
         self._met_in_new.update(new.fetched.values())
         self._padding |= new.padding
+        self.gates_gained |= new.gates - old.gates
         return old, new
 
     def _unwinding_difference(self, old: Trace, new: Trace) -> str | None:

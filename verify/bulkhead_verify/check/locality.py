@@ -1,6 +1,8 @@
 """Code that behaves the same can still be in the wrong place."""
 
 from bulkhead_verify.check.edits import Edits
+from bulkhead_verify.check.instruction import Kind
+from bulkhead_verify.check.monitor import Monitor
 
 _PAGE_BITS = 21
 # The kernel runs copies of these elsewhere, or compares interrupted addresses with them.
@@ -30,6 +32,9 @@ def objection(edits: Edits, entry: int, addresses: set[int]) -> str | None:
             return f"its new code lies in {home.section.name}, which may be freed first"
     if not program.elf.is_image:
         return None
+    monitor = Monitor.of(edits.old.program)
+    if monitor and (problem := _monitors_objection(edits, monitor, entry, elsewhere)):
+        return problem
 
     symbols, names = edits.old.program.symbols.by_name, edits.old.program.function_names(entry)
 
@@ -45,4 +50,20 @@ def objection(edits: Edits, entry: int, addresses: set[int]) -> str | None:
         first, last = (symbols[f"__entry_text_{end}"] >> _PAGE_BITS for end in ("start", "end"))
         if any(not first <= address >> _PAGE_BITS <= last for address in elsewhere):
             return "entry code leaves the pages that are mapped under the user's page tables"
+    return None
+
+
+def _monitors_objection(
+    edits: Edits, monitor: Monitor, entry: int, elsewhere: list[int]
+) -> str | None:
+    for address in elsewhere:
+        if address in monitor.boot_text and entry not in monitor.boot_text:
+            return "its new code lies in the text that is unmapped after boot"
+        if address in monitor.text and entry not in monitor.text:
+            return "its new code lies in the monitor, which entry code knows by its address"
+        if entry in monitor.text and address not in monitor.room:
+            # A short jump may hop through padding on its way to the room.
+            hop = edits.new.fetch(address, None).instruction if address in monitor.text else None
+            if not hop or hop.kind is not Kind.JUMP:
+                return "it is part of the monitor, but its new code lies outside the monitor's room"
     return None

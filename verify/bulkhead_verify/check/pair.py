@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bulkhead_verify.check import gates, structure, unwind, wrapping
+from bulkhead_verify.check import gates, monitor, structure, unwind, wrapping
 from bulkhead_verify.check.behaviour import Behaviour
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.elf import Elf
@@ -80,13 +80,13 @@ class _Comparison:
             with reading(self._rewritten):
                 self._found += structure.check_unloaded(self._old, self._new)
         first, *others = placements(self._old, self._new)
-        edits, found_gates = self._compare_placed(first, seed=0)
-        self._verdict.edits, self._verdict.gates = len(edits.entries), len(found_gates)
+        edits, found_gates, bound = self._compare_placed(first, seed=0)
+        self._verdict.edits, self._verdict.gates = len(edits.entries), len(found_gates) + bound
         if others and not (self._found or self._verdict.is_identical):
             with self._blamed_on_loading():
                 self._compare_placed(others[0], seed=100)
         if not self._found:
-            rescan = Rescan(edits, found_gates)
+            rescan = Rescan(edits, found_gates, calls_monitor=bool(bound))
             self._found += rescan.differences(patterns, lambda: self._placed(others[0])[1])
             self._verdict.sequences_left = rescan.left
             self._verdict.is_gated, self._verdict.ungated = rescan.is_gated, rescan.ungated
@@ -104,23 +104,28 @@ class _Comparison:
             program = Program(self._new, placement, symbols)
             return old, Text(program, Tables(program, like=old.tables))
 
-    def _compare_placed(self, placement: Placement, seed: int) -> tuple[Edits, dict[int, Gate]]:
+    def _compare_placed(
+        self, placement: Placement, seed: int
+    ) -> tuple[Edits, dict[int, Gate], int]:
+        """Also gives the standalone gates, and how many of the monitor's the edits call."""
         old, new = self._placed(placement)
         with reading(self._original, is_original=True):
             old_unwind = Unwind(old)
         if new is old:
-            return Edits(old, new), _gates(old, old_unwind)
+            return Edits(old, new), _gates(old, old_unwind), 0
         new_unwind = Unwind(new)
         self._found += structure.check_data(old, new)
         edits = Edits(old, new)
         self._found += unwind.check_untouched(edits, old_unwind, new_unwind)
+        self._found += monitor.check_untouched(edits)
 
-        old_side = Side(old, old_unwind, _gates(old, old_unwind))
-        new_side = Side(new, new_unwind, _gates(new, new_unwind, required_in=edits))
+        standalone = _gates(new, new_unwind, required_in=edits)
+        old_side = Side(old, old_unwind, _gates(old, old_unwind) | monitor.gates(old.program))
+        new_side = Side(new, new_unwind, standalone | monitor.gates(new.program))
         behaviour = Behaviour(edits, old_side, new_side, seed)
         self._found += behaviour.differences()
         self._verdict.runs += behaviour.runs
-        return edits, new_side.gates
+        return edits, standalone, len(behaviour.gates_gained - standalone.keys())
 
     @contextmanager
     def _blamed_on_loading(self) -> Iterator[None]:
@@ -135,8 +140,13 @@ class _Comparison:
 
 def _gates(text: Text, orc: Unwind, required_in: Edits | None = None) -> dict[int, Gate]:
     """In untouched code, the mark without the behaviour is simply no gate."""
-    found = {}
+    found, monitors = {}, monitor.gates(text.program)
     for start in gates.starts(text):
+        if start in monitors:
+            continue
         with suppress(*() if required_in and start in required_in else (Unsound,)):
-            found[start] = Examination(text, orc, start).gate()
+            gate = Examination(text, orc, start).gate()
+            if monitor.serves(text.program, gate):
+                raise Unsound(text.program.place(start), "this gate is a way around the monitor")
+            found[start] = gate
     return found

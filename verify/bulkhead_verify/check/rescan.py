@@ -7,7 +7,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from bulkhead_verify.check import forms, note, tables
+from bulkhead_verify.check import forms, monitor, note, tables
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.forms import Hit
 from bulkhead_verify.check.gates import Gate
@@ -17,17 +17,19 @@ from bulkhead_verify.check.program import Program
 from bulkhead_verify.check.verdict import Difference
 
 IN_GATE = "in gates"
+IN_MONITOR = "in the monitor"
 BOOT_PATCHED = "in calls to __fentry__, which are patched at boot"
 ALLOWED = "intended and on the allow-list"
 UNGATED = "intended and unchanged, in files without gates"
 
 
 class Rescan:
-    def __init__(self, edits: Edits, gates: dict[int, Gate]) -> None:
+    def __init__(self, edits: Edits, gates: dict[int, Gate], calls_monitor: bool) -> None:
         self._edits, self._program = edits, edits.new.program
         self._gated = {g.instruction.address + g.instruction.opcode_offset for g in gates.values()}
+        self._writes = monitor.writes(edits.new)
         self._claims = note.claims(self._program.elf)
-        self.is_gated = bool(gates) or self._claims.gates
+        self.is_gated = bool(gates) or calls_monitor or self._claims.gates
         self.left: Counter[str] = Counter()
         self.ungated: list[Difference] = []
 
@@ -47,6 +49,8 @@ class Rescan:
         for hit in hits:
             if hit.address in self._gated:
                 reasons[hit.address] = IN_GATE
+            elif hit.address in self._writes:
+                reasons[hit.address] = IN_MONITOR
             elif self._is_boot_patched(hit):
                 reasons[hit.address] = BOOT_PATCHED
             elif self._is_intended(hit):
@@ -119,6 +123,8 @@ def _not_allowed(program: Program, hits: list[Hit]) -> list[Hit]:
     for hit in hits:
         names = set(program.function_names(hit.address))
         owner = next((n for n, entry in enumerate(entries) if names & set(entry["symbols"])), None)
+        if owner is not None and entries[owner].get("monitor") and not _is_for_boot(program, hit):
+            owner = None
         groups[owner, hit.pattern].append(hit)
     return [
         hit
@@ -126,6 +132,11 @@ def _not_allowed(program: Program, hits: list[Hit]) -> list[Hit]:
         if owner is None or len(group) > entries[owner]["counts"].get(pattern, 0)
         for hit in group
     ]
+
+
+def _is_for_boot(program: Program, hit: Hit) -> bool:
+    found = monitor.Monitor.of(program)
+    return found is not None and (not found.boot_text or hit.address in found.boot_text)
 
 
 def _in_tree_name(program: Program) -> str | None:

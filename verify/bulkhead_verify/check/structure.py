@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bulkhead_verify.check import note, tables
+from bulkhead_verify.check import monitor, note, tables
 from bulkhead_verify.check.elf import (
     HEADER_SIZE,
     SHT_NOTE,
@@ -145,8 +145,15 @@ def _check_symbols(old: Elf, new: Elf) -> Iterator[Difference]:
     taken = set(old.symbol_names)
     for symbol, name in zip(after[len(before) :], new.symbol_names[len(before) :], strict=True):
         is_thunk = name == _RETURN_THUNK and symbol["section"] == 0
+        if _imports_a_gate(old, symbol, name):
+            continue
         if name in taken or not (is_thunk or _names_new_code(old, new, symbol)):
             yield Difference(f"symbol {name}", "it is new, and is not a weak name for new code")
+
+
+def _imports_a_gate(old: Elf, symbol: np.void, name: str) -> bool:
+    is_import = symbol.tolist()[1:] == (monitor.GLOBAL_IMPORT, 0, 0, 0, 0)
+    return is_import and name in monitor.GATE_INSTRUCTIONS and monitor.is_asked_for(old)
 
 
 def _end_of(elf: Elf, index: int) -> int:

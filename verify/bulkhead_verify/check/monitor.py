@@ -1,0 +1,155 @@
+"""The companion kernel's monitor: its gates, its own writes, and what no edit may touch.
+
+The gates are the kernel's, not the rewriter's, so they are taken to keep the convention.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bulkhead_verify.check import effects, tables
+from bulkhead_verify.check.edits import Edits
+from bulkhead_verify.check.elf import Elf
+from bulkhead_verify.check.gates import MARK, Gate
+from bulkhead_verify.check.instruction import decode
+from bulkhead_verify.check.patching import Text
+from bulkhead_verify.check.placement import slid_fields, symbol_values
+from bulkhead_verify.check.program import Program
+from bulkhead_verify.check.verdict import Difference
+
+# What each gate does for its caller.
+GATE_INSTRUCTIONS = {
+    "bulkhead_monitor_wrmsr": "0f30",
+    "bulkhead_monitor_cr0": "0f22c0",
+    "bulkhead_monitor_cr2": "0f22d0",
+    "bulkhead_monitor_cr3": "0f22d8",
+    "bulkhead_monitor_cr4": "0f22e0",
+    "bulkhead_monitor_sgdt": "0f0100",
+    "bulkhead_monitor_sidt": "0f0108",
+    "bulkhead_monitor_lgdt": "0f0110",
+    "bulkhead_monitor_lidt": "0f0118",
+}
+GLOBAL_IMPORT = 0x10  # st_info
+
+# From gate-stubs/monitor.h, version 1. Each follows the mark.
+_WRITE_MARK = bytes.fromhex("0f1f80 424b4d01")
+_HALT = "eb04 fa f4 ebfc"
+_WRITES = (
+    f"0f30 81f1e1060000 09c1 7502 {_HALT}",
+    f"0f30 81f1e1060000 89c2 83e23c 83f22c 09d1 7502 {_HALT}",
+    f"0f30 81f9e1060000 7402 {_HALT}",
+    f"0f22c0 480fbae010 7302 {_HALT}",
+    "0f22d0",
+    "0f22d8",
+    f"0f22e0 480fbae014 7317 480fbae015 7310 480fbae018 7309 480fbae00d 7202 {_HALT}",
+)
+_BOUNDS = ("__bulkhead_text_start", "__bulkhead_text_room", "__bulkhead_text_end")
+_VENEERS_SIZE = 64 << 10
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """In an image."""
+
+    text: range
+    room: range
+    boot_text: range
+    """Unmapped once every CPU runs. Empty if no symbol says where it ends."""
+    veneers: range
+
+    @classmethod
+    def of(cls, program: Program) -> "Monitor | None":
+        at = program.symbols.by_name
+        if not program.elf.is_image or not at.keys() >= {*_BOUNDS, *GATE_INSTRUCTIONS}:
+            return None
+        start, room, end = (at[name] for name in _BOUNDS)
+        text, home = range(start, end), program.code_at(start)
+        gates = [at[name] for name in GATE_INSTRUCTIONS]
+        if not (home and start < room <= end <= home.end) or any(
+            gate in text or program.read(gate, len(MARK)) != MARK for gate in gates
+        ):
+            return None
+        veneers = at.get("bulkhead_veneers", 0)
+        return cls(
+            text,
+            range(room, end),
+            range(home.start, at.get("__bulkhead_boot_text_end", home.start)),
+            range(veneers, veneers and veneers + _VENEERS_SIZE),
+        )
+
+
+def is_asked_for(elf: Elf) -> bool:
+    """By a module. The kernel takes the first of several values."""
+    section = None if elf.is_image else elf.find(".modinfo")
+    fields = elf.content(section).decode("latin-1").split("\0") if section else []
+    vermagic = next((field for field in fields if field.startswith("vermagic=")), "")
+    return "bulkhead=1" in vermagic.split()
+
+
+def serves(program: Program, gate: Gate) -> bool:
+    """Whether the monitor has a gate for the same kind of instruction as a standalone one."""
+    kind = effects.privileged_name(gate.instruction).removeprefix("mov to ")
+    is_present = is_asked_for(program.elf) or Monitor.of(program) is not None
+    return is_present and f"bulkhead_monitor_{kind}" in GATE_INSTRUCTIONS
+
+
+def gates(program: Program) -> dict[int, Gate]:
+    """By address, which for a module is that of its import."""
+    found = {}
+    for name, address in _gate_addresses(program):
+        instruction = decode(bytes.fromhex(GATE_INSTRUCTIONS[name]), address)
+        assert instruction
+        found[address] = Gate(address, instruction, catches_faults=True, fetched={})
+    return found
+
+
+def writes(text: Text) -> dict[int, range]:
+    """Those that the monitor holds once and that nothing alters, by the instruction's address."""
+    program, found = text.program, {}
+    if not (monitor := Monitor.of(program)):
+        return {}
+    code, fields = program.read(monitor.text.start, len(monitor.text)), slid_fields(program.elf)
+    slid = np.concatenate([fields.wide, fields.wide + 4, fields.inverse, fields.narrow])
+    slid += program.placement.slide
+    for write in (_WRITE_MARK + bytes.fromhex(rest) for rest in _WRITES):
+        if code.count(write) != 1:
+            continue
+        start = monitor.text.start + code.index(write)
+        address, stop = start + len(_WRITE_MARK), start + len(write)
+        is_altered = text.patches_over(start, stop) or ((slid > start - 4) & (slid < stop)).any()
+        if not is_altered and all(
+            mark.table == tables.EXCEPTIONS
+            and mark.row[0] == address
+            and mark.row[1] in monitor.text
+            for mark in text.tables.marks(start, stop)
+        ):
+            found[address] = range(start, stop)
+    return found
+
+
+def check_untouched(edits: Edits) -> Iterator[Difference]:
+    """Code that behaves the same will not do for these: their very bytes matter."""
+    program = edits.old.program
+    if not (monitor := Monitor.of(program)):
+        return
+    parts = dict.fromkeys(writes(edits.old).values(), "one of the monitor's writes")
+    parts |= {range(at, at + len(MARK)): "the mark of a monitor's gate" for at in gates(program)}
+    parts[monitor.veneers] = "the kernel's own veneers"
+    for part, what in parts.items():
+        for span in edits.spans:
+            if span.start < part.stop and part.start < span.stop:
+                place = program.place(max(span.start, part.start))
+                yield Difference(place, f"an edit touches {what}")
+
+
+def _gate_addresses(program: Program) -> Iterator[tuple[str, int]]:
+    elf = program.elf
+    if Monitor.of(program):
+        yield from ((name, program.symbols.by_name[name]) for name in GATE_INSTRUCTIONS)
+    elif is_asked_for(elf):
+        addresses = symbol_values(elf, program.placement)
+        imports = (elf.symbols["section"] == 0) & (elf.symbols["info"] >> 4 == GLOBAL_IMPORT >> 4)
+        for index in np.flatnonzero(imports).tolist():
+            if elf.symbol_names[index] in GATE_INSTRUCTIONS:
+                yield elf.symbol_names[index], int(addresses[index])
