@@ -123,8 +123,11 @@ configure() {
 	finished config "$inputs"
 }
 
+dates_in() {
+	find "$1" -type f -printf '%T@ %p\n' | cksum
+}
+
 compile() {
-	echo "Building in $objects"
 	# Kbuild does not know what the rewriter is made of.
 	inputs=$(cd "$checkout" && {
 		echo "$rewriter"
@@ -135,7 +138,14 @@ compile() {
 		rm -f "$objects/vmlinux"
 		finished rewriter "$inputs"
 	fi
+	# Nor is it quick to see that there is nothing to do.
+	inputs="$(dates_in "$source") $({ gcc --version && ld --version; } | cksum)"
+	if is_current objects "$inputs $(dates_in "$objects")"; then
+		return
+	fi
+	echo "Building in $objects"
 	kbuild bzImage modules
+	finished objects "$inputs $(dates_in "$objects")"
 }
 
 have_outputs() {

@@ -14,6 +14,7 @@ from bulkhead_verify.unpack import unpack
 from support import companion
 from support.cache import BUILD, CHECKOUT, filled
 from support.command import audit, findings, snapshot
+from support.installed import COMMAND
 from support.process import run
 
 PACKAGE = "linux-source-6.1"
@@ -150,6 +151,7 @@ def test_outputs_are_patched_overlaid_and_rewritten(built):
 
 def test_nothing_is_done_twice(built):
     assert built.build() == []
+    assert "Building" not in built.start().communicate(timeout=60)[0]
 
 
 @pytest.mark.parametrize(
@@ -161,8 +163,9 @@ def test_nothing_is_done_twice(built):
         ("kernel-config/config/base.config", "CONFIG_B=y\n", ["configure"]),
         ("rewriter/engine.py", "new", ["link", "install"]),
         ("rewriter/__pycache__/engine.pyc", "new", []),
+        ("out/source/arch/x86/bulkhead/debug.c", "new\n", ["link", "install"]),
     ],
-    ids=["overlay", "patch", "subject", "config", "rewriter", "bytecode"],
+    ids=["overlay", "patch", "subject", "config", "rewriter", "bytecode", "tree"],
 )
 def test_a_change_redoes_only_what_depends_on_it(built, file, text, steps):
     write(built.root, {file: text})
@@ -315,25 +318,37 @@ def test_kbuild_installs_every_module_rewritten_and_then_signed():
     assert findings(audit(originals, "--kernel", companion.vmlinux(), status=1), status="open")
 
 
+def link(tree: Path, rewriter: str) -> int:
+    """Run the patched link-vmlinux.sh with tools that only sign their names in vmlinux."""
+    write(
+        tree,
+        {
+            "include/config/auto.conf": "CONFIG_BULKHEAD=y\nCONFIG_BUILDTIME_TABLE_SORT=y\n",
+            "ld": "#!/bin/sh\necho linked >vmlinux\n",
+            "scripts/mksysmap": "",
+            "scripts/sorttable": "#!/bin/sh\necho sorted >>$1\n",
+            "rewriter": '#!/bin/sh\n(cat "$2"; echo rewritten) >"$4"\n',
+        },
+    )
+    environment = {"PATH": os.environ["PATH"], "BULKHEAD_REWRITE": rewriter, "MAKE": "true"}
+    environment |= {"srctree": ".", "objtree": ".", "CONFIG_SHELL": "sh"}
+    script = companion.objects() / "source/scripts/link-vmlinux.sh"
+    return subprocess.run(["sh", script, "./ld"], cwd=tree, env=environment).returncode
+
+
+@pytest.mark.kernel
+def test_vmlinux_is_rewritten_last_or_does_not_exist(tmp_path):
+    assert link(tmp_path, "./rewriter") == 0
+    assert (tmp_path / "vmlinux").read_text().split() == ["linked", "sorted", "rewritten"]
+    assert (tmp_path / "vmlinux.unrewritten").read_text().split() == ["linked", "sorted"]
+    assert link(tmp_path, "false") == 1
+    assert not (tmp_path / "vmlinux").exists()
+
+
 @pytest.fixture(scope="module")
 def external(tmp_path_factory):
-    """A built module with a wrmsr inside an immediate."""
-    root = tmp_path_factory.mktemp("external")
-    code = """\
-#include <linux/module.h>
-
-int hidden(void)
-{
-	int value;
-
-	asm("mov $0x300f, %0" : "=r"(value));
-	return value;
-}
-EXPORT_SYMBOL(hidden);
-MODULE_LICENSE("GPL");
-"""
-    write(root / "source", {"Kbuild": "obj-m := hidden.o\n", "hidden.c": code})
-    return companion.build_module(root / "source", root / "built")
+    source = Path(__file__).with_name("hidden_wrmsr")
+    return companion.build_module(source, tmp_path_factory.mktemp("external") / "built")
 
 
 def install(module: Path, root: Path, *arguments: str) -> None:
@@ -356,6 +371,16 @@ def test_an_external_module_is_rewritten_as_it_is_installed(external, tmp_path, 
     assert file["signed"] and not file["findings"]
     assert findings(audit(external, status=1), pattern="wrmsr")
     assert os.listdir(tmp_path / "tmp") == []
+
+
+@pytest.mark.kernel
+def test_an_external_module_is_rewritten_against_the_installed_ones(external, tmp_path):
+    tree = tmp_path / "lib/modules" / companion.modules().name
+    shutil.copytree(companion.modules(), tree, symlinks=True)
+    write(tmp_path, {"rewriter": f'#!/bin/sh\necho "$@" >{tmp_path}/words\nexec {COMMAND} "$@"\n'})
+    install(external, tmp_path, f"BULKHEAD_REWRITE={tmp_path}/rewriter")
+    assert f"--kernel vmlinux --modules {tree}/kernel" in (tmp_path / "words").read_text()
+    assert "extra/hidden.ko:" in (tree / "modules.dep").read_text()
 
 
 @pytest.mark.kernel

@@ -1,5 +1,7 @@
 """`boot-test` on the companion kernel, and the controls that show it can fail."""
 
+from pathlib import Path
+
 import pytest
 
 from bulkhead_verify.live import memory, protection
@@ -65,6 +67,16 @@ def test_without_pks_the_report_says_unprotected():
     assert report.startswith("FAILED")
     assert "FAILED: the kernel is unprotected" in report
     assert "CR4.PKS is clear on CPU 1" in report and "has the right key" not in report
+
+
+def test_a_violation_fails_the_test(tmp_path):
+    module = companion.build_module(Path(__file__).with_name("hidden_wrmsr"), tmp_path / "built")
+    options = "--no-workload", "--modules", module.parent
+    (boot,) = boot_test(companion.bzimage(), *options, status=1)["boots"]
+    assert (boot["monitor"]["state"], breaches(boot)) == ("protected", set())
+    assert boot["monitor"]["violations"] == len(boot["monitor"]["log"]) > 0
+    assert [step["outcome"] == "passed" for step in boot["modules"]] == [False]
+    assert all(found["in_monitor"] for found in boot["memory"]["findings"])
 
 
 def test_the_root_of_every_sleeping_process_is_found():
