@@ -1,0 +1,82 @@
+"""The rewriter and `verify` on the companion kernel as it is built."""
+
+import re
+import shutil
+
+import pytest
+from test_verify_monitor import patched, rejection, rewrite
+
+from bulkhead_rewrite.containers import unwrap
+from bulkhead_rewrite.program.host import UNKNOWN_OFFSET, Host
+from bulkhead_rewrite.program.linkage import read_linkage
+from bulkhead_rewrite.program.load import load
+from support import companion
+from support.command import audit, bulkhead, findings
+from support.loader import ElfFile
+from support.process import run
+
+pytestmark = pytest.mark.kernel
+
+
+def symbols_of(image):
+    return {symbol.name: symbol.value for symbol in ElfFile(image).symbols}
+
+
+def test_the_image_passes(verify):
+    original, rewritten = companion.original_vmlinux(), companion.vmlinux()
+    status, report = verify(original.read_bytes(), rewritten.read_bytes())
+    assert status == 0 and "7  in the monitor" in report, report
+
+
+def test_the_modules_pass(tmp_path):
+    installed = shutil.copytree(companion.modules() / "kernel", tmp_path / "kernel")
+    report = bulkhead("verify", companion.original_modules(), installed, status=0).stdout
+    assert "Sequences left: 0" in report
+
+
+def test_the_monitor_is_found_through_kallsyms(verify):
+    gated = findings(audit(companion.bzimage(), status=0), status="gate")
+    assert [finding["gate"] for finding in gated] == ["monitor"] * 7
+    status, report = verify(*[companion.bzimage().read_bytes()] * 2)
+    assert status == 0 and "7  in the monitor" in report and "unchanged, in files" not in report
+
+
+def test_a_call_to_the_wrong_gate_is_rejected(verify):
+    rewritten = companion.vmlinux().read_bytes()
+    listing = run("objdump", "-d", "--disassemble=native_write_cr4.bulkhead", companion.vmlinux())
+    end = int(re.search(r"(\w+):.*call .*<bulkhead_monitor_cr4>", listing)[1], 16) + 5
+    distance = symbols_of(rewritten)["bulkhead_monitor_cr3"] - end
+    mutant = patched(rewritten, end - 4, distance.to_bytes(4, "little", signed=True))
+    report = rejection(verify, companion.original_vmlinux().read_bytes(), mutant)
+    assert "rewritten code executes `mov to cr3`" in report
+
+
+def test_sequences_planted_in_the_monitor_are_removed_within_it(verify):
+    """Its compiled code seldom needs an edit, so give every fourth constant a wrmsr."""
+    image = companion.original_vmlinux().read_bytes()
+    at = symbols_of(image)
+    start, room, end = (at[f"__bulkhead_text_{bound}"] for bound in ("start", "room", "end"))
+    bounds = (f"--start-address={start:#x}", f"--stop-address={room:#x}")
+    listing = run("objdump", "-d", *bounds, companion.original_vmlinux())
+    moves = [int(address, 16) for address in re.findall(r"(\w+):\tb[89a-f] .*\tmov ", listing)]
+    for address in moves[::4][:24]:
+        image = patched(image, address + 1, b"\x0f\x30")
+    rewritten = rewrite(image)
+    inside = [value for value in symbols_of(rewritten).values() if room < value < end]
+    assert len(inside) >= 8
+    status, report = verify(image, rewritten)
+    assert status == 0, report
+
+
+def test_exports_lie_where_predicted():
+    host, predicted = Host(load(companion.vmlinux().read_bytes())), {}
+    exporters = ["crc32c_generic"]  # which libcrc32c asks for by name, and not by a symbol
+    for path in companion.modules().rglob("*.ko"):
+        if exports := read_linkage(unwrap(path.read_bytes()).elf, host).exports:
+            predicted |= {name: at for name, at in exports.items() if at != UNKNOWN_OFFSET}
+            exporters.append(path.stem)
+    with companion.boot(modules=exporters) as guest:
+        guest.check(f"load {' '.join(exporters)}")
+        lines = guest.check("grep ']$' /proc/kallsyms").splitlines()
+    actual = {(name, int(address, 16) % 4096) for address, _, name, _ in map(str.split, lines)}
+    assert len(predicted) > 100 and predicted.items() - actual == set()
