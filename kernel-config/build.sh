@@ -35,7 +35,8 @@ esac
 # The options of the make that runs us must not reach Kbuild.
 kbuild() {
 	env -u MAKEFLAGS -u MFLAGS -u MAKELEVEL \
-		make -s -j"$(nproc)" -C "$source" O="$objects" BULKHEAD_REWRITE="$rewriter" "$@"
+		make -s -j"$(nproc)" -C "$source" O="$objects" BULKHEAD_REWRITE="$rewriter" \
+		CFLAGS_MODULE=-g "$@"
 }
 
 # Whether the step $1 last finished with the inputs $2. If not, it is to be done again.
