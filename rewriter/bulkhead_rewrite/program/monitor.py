@@ -73,6 +73,9 @@ def find_monitor(file: Elf, symbols: Symbols) -> Monitor | None:
 
 def wants_monitor(file: Elf) -> bool:
     """Whether a module is built for a kernel that has the monitor."""
+    section = file.find(".modinfo")
+    if not section or _TOKEN.encode() not in file.content(section):
+        return False  # without parsing it, which an audit of a whole tree would notice
     tokens = modinfo(file).get("vermagic", "").split()
     versions = {token.removeprefix(_TOKEN) for token in tokens if token.startswith(_TOKEN)}
     for version in sorted(versions - {str(CONVENTION)}):
