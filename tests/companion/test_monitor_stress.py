@@ -1,0 +1,156 @@
+"""All kinds of work at once leave no violation, no warning and no protected page behind."""
+
+import re
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from bulkhead_verify import host
+from support import companion, loading_modules
+from support.monitor_records import Records
+from support.process import run
+
+pytestmark = pytest.mark.kernel
+
+HERE = Path(__file__).parent
+WORK = {"processes", "memory", "tmpfs", "minix", "ipv4", "ipv6", "modules", "veneers", "preemption"}
+# They cannot unload, or the others need them.
+RESIDENT = ("crc32c_generic", "libcrc32c", "nfnetlink", "ipv6")
+# As on a stock kernel, tables for vmalloc space stay. Its addresses are reused once 64 MiB of them
+# are free, so they level off. This many map 256 MiB.
+MOST_NEW_KERNEL_TABLES = 128
+
+
+@pytest.fixture(scope="module")
+def boot(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("stress")
+    program = directory / "stress"
+    options = ("-O2", "-Wall", "-Werror", "-static", "-pthread")
+    run("gcc", *options, *HERE.glob("stress/*.c"), "-o", program)
+    loading_modules.build(directory, "hidden", "retargeted")
+    modules = [
+        *RESIDENT,
+        *("dummy", "nf_tables", "brd", "minix"),
+        *directory.glob("rewritten/*.ko"),
+        companion.build_module(HERE / "leaking_module", directory / "leaking"),
+    ]
+    files = {"/bin/stress": program, "/bin/mixed": HERE / "stress/mixed.sh"}
+
+    @contextmanager
+    def booted(command_line=""):
+        programs = [host.program("mkfs.minix")]
+        with companion.boot(command_line, modules=modules, files=files, programs=programs) as guest:
+            assert companion.status(guest)["state"] == "protected"
+            # The first module from outside the tree taints the kernel, with a warning.
+            guest.check(f"load {' '.join(RESIDENT)} hidden; rmmod hidden")
+            yield guest
+
+    return booted
+
+
+class Ledger:
+    """Protected pages and veneers, beside what they were at the start."""
+
+    def __init__(self, guest) -> None:
+        self.guest, self.records = guest, Records(guest)
+        self.resident = self.records.modules().values()
+        self.kernel_tables = self.records.kernel_tables()
+        self.start = self.count()
+        # Init text is freed by a work item.
+        while self.start != (again := self.count(pause=0.5)):
+            self.start = again
+
+    def count(self, pause: float = 0) -> dict[str, int]:
+        time.sleep(pause)
+        census = self.guest.check("stress census 0")
+        assert "\nproblems: 0\n" in census, census[:400]
+        figures = {name: int(n) for name, n in re.findall(r"^(\S+): (\d+)$", census, re.MULTILINE)}
+        used = figures["pool-tables-used"]
+        # VmPTE leaves out the root.
+        owned = sum(int(kib) // 4 + 1 for kib in re.findall(r"VmPTE:\s+(\d+) kB", census))
+        return {
+            "text pages": figures["module-text-pages"],
+            "unreachable tables": used - figures["tables"],
+            "tables of neither the kernel nor a process": (
+                used - self.records.kernel_tables() - owned
+            ),
+            "veneers": sum(
+                not any(target in module for module in self.resident)
+                for target in self.records.veneers_to_modules()
+            ),
+        }
+
+    def leaks(self, tries: int = 20) -> dict[str, int]:
+        """What has not come back. Some of it is freed after a grace period."""
+        for _ in range(tries):
+            now = self.count(pause=0.25)
+            if now == self.start:
+                break
+        return {name: now[name] - then for name, then in self.start.items() if now[name] != then}
+
+
+def mix(guest, seconds: int) -> dict[str, int]:
+    output = guest.check(f"mixed {seconds}", timeout=seconds + 300)
+    rounds = {name: int(count) for name, count in map(str.split, output.splitlines())}
+    assert rounds.keys() == WORK
+    return rounds
+
+
+@pytest.mark.parametrize("seconds", [30, pytest.param(600, marks=pytest.mark.accept)])
+def test_mixed_work_leaves_nothing_behind(boot, seconds):
+    with boot() as guest:
+        ledger, quiet = Ledger(guest), guest.log()
+        before = companion.status(guest)
+        rounds = mix(guest, seconds)
+        leaks, after = ledger.leaks(), companion.status(guest)
+        new_kernel_tables = ledger.records.kernel_tables() - ledger.kernel_tables
+        print(f"{rounds=}\n{before=}\n{after=}\n{new_kernel_tables=}")
+
+        assert min(rounds.values()) > seconds // 120
+        assert int(after["monitor-entries"]) - int(before["monitor-entries"]) > sum(rounds.values())
+        assert after["violations"] == "0", guest.check("cat /sys/kernel/bulkhead/log")
+        assert guest.log().warnings_beyond(quiet) == []
+        assert leaks == {}
+        assert new_kernel_tables <= MOST_NEW_KERNEL_TABLES
+
+
+def test_each_kind_of_leak_is_noticed_and_so_is_a_wrong_result(boot):
+    with boot() as guest:
+        ledger = Ledger(guest)
+        guest.check("load retargeted; echo 0x300f >/sys/module/retargeted/parameters/aim_site")
+        assert ledger.leaks(tries=2).keys() == {"text pages", "veneers"}
+        guest.check("rmmod retargeted")
+        assert ledger.leaks() == {}
+
+        guest.check("insmod /modules/leaking.ko address_space=1; rmmod leaking")
+        ownerless = "tables of neither the kernel nor a process"
+        leaks = ledger.leaks(tries=4)
+        assert leaks.keys() == {ownerless}
+
+        allocator = ledger.records.address("pte_alloc_one_kernel")
+        guest.check(f"insmod /modules/leaking.ko allocator={allocator}; rmmod leaking")
+        assert ledger.leaks(tries=4) == {"unreachable tables": 1, ownerless: leaks[ownerless] + 1}
+
+        wrong = guest.run("sed -i s/0x7a300f11/0x7a300f12/ /bin/mixed; mixed 100")
+        assert wrong.status == 1
+        assert "modules failed in round 1\n" in wrong.output
+
+
+def test_a_process_that_drains_the_pool_is_killed_and_the_machine_goes_on(boot):
+    with boot("bulkhead.tables=4M") as guest:
+        ledger, quiet = Ledger(guest), guest.log()
+        guest.check("stress tables 256")
+        for _ in range(2):
+            assert guest.run("stress tables 2048").status == 128 + 9
+        assert {re.sub(r"\[\d+\]", "", text) for text in guest.log().warnings_beyond(quiet)} == {
+            "bulkhead: stress: all 1024 page tables are in use; raise bulkhead.tables="
+        }
+        assert ledger.leaks() == {}
+
+        # More processes than ever before need tables of other levels than those that came back.
+        guest.check("set -o pipefail; sleep 3" + " | sleep 3" * 19)
+        assert min(mix(guest, 2).values()) >= 1
+        assert ledger.leaks() == {}
+        assert companion.status(guest)["violations"] == "0"
