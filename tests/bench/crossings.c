@@ -1,0 +1,218 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * "crossings ROUNDS" prints a line for each round of each operation: its name, how
+ * often it was done, and the TSC ticks, monitor entries and gate calls of them all.
+ * Under QEMU's -icount a tick is an instruction.
+ */
+#include <err.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+#define PAGE	4096L
+#define ENTRIES	512
+#define TABLE	(ENTRIES * PAGE)	/* what one page table maps */
+#define GIB	(ENTRIES * TABLE)
+#define BIG	(64 * 256)		/* pages */
+
+/* With one table above all of its page tables, whatever the address of the rest. */
+#define AREA	((char *)(64 * GIB))
+
+static int to_child[2], to_parent[2];
+
+static long must(long result, const char *what)
+{
+	if (result == -1)
+		err(1, "%s", what);
+	return result;
+}
+
+static char *map(void *place, size_t size, int flags)
+{
+	return (char *)must((long)mmap(place, size, PROT_READ | PROT_WRITE,
+				       flags | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), "mmap");
+}
+
+static void touch(volatile char *start, int count, long step)
+{
+	for (long i = 0; i < count; i++)
+		start[i * step] = 1;
+}
+
+static void reap(void)
+{
+	int status;
+
+	if (must(wait(&status), "wait") && status)
+		errx(1, "the child failed");
+}
+
+static void nothing(int count)
+{
+}
+
+static void system_calls(int count)
+{
+	while (count--)
+		syscall(SYS_getppid);
+}
+
+static void make_first_table(int count)
+{
+	touch(AREA, 1, 0);
+}
+
+static void page_faults(int count)
+{
+	touch(AREA + PAGE, count, PAGE);
+}
+
+static void table_faults(int count)
+{
+	touch(AREA + TABLE, count, TABLE);
+}
+
+static void forks(int count)
+{
+	while (count--) {
+		if (!must(fork(), "fork"))
+			_exit(0);
+		reap();
+	}
+}
+
+static void write_protect(int count)
+{
+	touch(AREA, 1 + count, PAGE);
+	forks(1);
+}
+
+static void grow(int count)
+{
+	touch(AREA, BIG, PAGE);
+}
+
+static void execs(int count)
+{
+	while (count--) {
+		if (!must(fork(), "fork"))
+			must(execl("/bin/crossings", "crossings", NULL), "exec");
+		reap();
+	}
+}
+
+static void mappings(int count)
+{
+	while (count--) {
+		touch(map(AREA + PAGE, PAGE, MAP_PRIVATE | MAP_FIXED), 1, 0);
+		must(munmap(AREA + PAGE, PAGE), "munmap");
+	}
+}
+
+static void switches(int count)
+{
+	char byte = 0;
+
+	for (; count > 0; count -= 2)
+		if (write(to_child[1], &byte, 1) != 1 || read(to_parent[0], &byte, 1) != 1)
+			err(1, "pipe");
+}
+
+static void start_echo(int count)
+{
+	char byte;
+
+	must(pipe(to_child), "pipe");
+	must(pipe(to_parent), "pipe");
+	if (!must(fork(), "fork")) {
+		close(to_child[1]);
+		while (read(to_child[0], &byte, 1) == 1 && write(to_parent[1], &byte, 1) == 1)
+			;
+		_exit(0);
+	}
+	switches(2);
+}
+
+static const struct operation {
+	const char *name;
+	void (*prepare)(int count), (*loop)(int count);
+	int count;
+} operations[] = {
+	{ "nothing",		nothing,		nothing,	1 },
+	{ "system call",	nothing,		system_calls,	10000 },
+	{ "page fault",		make_first_table,	page_faults,	ENTRIES - 1 },
+	{ "table fault",	make_first_table,	table_faults,	ENTRIES - 1 },
+	{ "write fault",	write_protect,		page_faults,	ENTRIES - 1 },
+	{ "big fork",		grow,			forks,		1 },
+	{ "fork",		nothing,		forks,		20 },
+	{ "exec",		nothing,		execs,		20 },
+	{ "mapping",		make_first_table,	mappings,	500 },
+	{ "switch",		start_echo,		switches,	2000 },
+};
+
+/* Shared, so that a fork does not make the next reading fault. */
+static struct readings {
+	char before[PAGE], after[PAGE];
+} *readings;
+
+static void read_status(int file, char *text)
+{
+	text[must(pread(file, text, PAGE - 1, 0), "read")] = 0;
+}
+
+static long sum(const char *text, const char *prefix)
+{
+	long total = 0;
+
+	while ((text = strstr(text, prefix)))
+		total += atol(text = strchr(text, ' '));
+	return total;
+}
+
+static long growth(const char *prefix)
+{
+	return sum(readings->after, prefix) - sum(readings->before, prefix);
+}
+
+static void measure(const struct operation *operation, int status)
+{
+	unsigned long long ticks;
+
+	map(AREA, GIB, MAP_PRIVATE | MAP_FIXED);
+	operation->prepare(operation->count);
+
+	read_status(status, readings->before);
+	ticks = __rdtsc();
+	operation->loop(operation->count);
+	ticks = __rdtsc() - ticks;
+	read_status(status, readings->after);
+
+	printf("%s\t%d\t%llu\t%ld\t%ld\n", operation->name, operation->count, ticks,
+	       growth("\nmonitor-entries"), growth("\ngate-"));
+	must(munmap(AREA, GIB), "munmap");
+	if (operation->prepare == start_echo) {
+		close(to_child[1]);
+		reap();
+	}
+}
+
+int main(int argc, char **argv)
+{
+	int status;
+
+	if (argc < 2)
+		return 0;	/* the child of execs() */
+
+	status = must(open("/sys/kernel/bulkhead/status", O_RDONLY), "status");
+	readings = (void *)map(NULL, sizeof(*readings), MAP_SHARED | MAP_POPULATE);
+	for (size_t i = 0; i < sizeof(operations) / sizeof(*operations); i++)
+		for (int round = atoi(argv[1]); round > 0; round--)
+			measure(&operations[i], status);
+	return 0;
+}
