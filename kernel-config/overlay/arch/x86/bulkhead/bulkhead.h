@@ -8,6 +8,7 @@
 
 #include <linux/bulkhead.h>
 #include <linux/elf.h>
+#include <linux/mutex.h>
 #include <linux/percpu.h>
 #include <linux/printk.h>
 #include <asm/bulkhead.h>
@@ -26,6 +27,7 @@ void bulkhead_remove_rechecks(void);
 
 /* call.c */
 DECLARE_PER_CPU(u64, bulkhead_raised_nmis);
+extern struct mutex bulkhead_flush_mutex;
 bool bulkhead_raise_deferred_nmi(void);
 void bulkhead_flush_all(void);
 

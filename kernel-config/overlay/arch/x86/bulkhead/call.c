@@ -15,6 +15,9 @@ DEFINE_PER_CPU(u64, bulkhead_raised_nmis);
 /* The TSS, where stock entry code keeps this, is read-only. */
 DEFINE_PER_CPU(unsigned long, bulkhead_syscall_scratch);
 
+/* Held from a revocation to its last step, since the next would outdate the flushes. */
+DEFINE_MUTEX(bulkhead_flush_mutex);
+
 struct bulkhead_reply bulkhead_enter(enum bulkhead_request request, u64 a, u64 b, u64 c,
 				     unsigned long caller);
 

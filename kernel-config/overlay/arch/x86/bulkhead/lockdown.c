@@ -117,7 +117,7 @@ static bool adopt_table(struct table_walk *walk, unsigned long pfn, int type)
 {
 	if (pfn >= bulkhead_nr_frames || frame_type(pfn) > FRAME_SPARE)
 		panic(pr_fmt("the page table in frame %#lx is not in RAM, or is shared"), pfn);
-	bulkhead_frames[pfn] = type;
+	bulkhead_frames[pfn] = type + is_lower_user_table(type) * FRAME_ONE_MAPPING;
 	return true;
 }
 

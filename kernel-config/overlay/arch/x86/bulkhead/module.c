@@ -10,9 +10,6 @@
 #include "bulkhead.h"
 #include "sequences.h"
 
-/* One freeze at a time, since the next would outdate the flushes for this one. */
-static DEFINE_MUTEX(freeze_mutex);
-
 static unsigned long protected_pages(unsigned long start)
 {
 	unsigned long pages = 0;
@@ -50,14 +47,14 @@ static int seal(struct module *mod, const Elf64_Ehdr *elf, const struct module_l
 			 sequence);
 	}
 
-	mutex_lock(&freeze_mutex);
+	mutex_lock(&bulkhead_flush_mutex);
 	error = bulkhead_request(BULKHEAD_FREEZE, start, pages, 0).error;
 	bulkhead_flush_all();
 	if (!error)
 		error = bulkhead_request(BULKHEAD_SEAL, start, pages, 0).error;
 	if (error)
 		release_frozen(start);
-	mutex_unlock(&freeze_mutex);
+	mutex_unlock(&bulkhead_flush_mutex);
 
 	if (error && sequence)
 		pr_err("%s: refused: %s holds the privileged sequence %s; run bulkhead-rewrite --kernel on it\n",
@@ -87,11 +84,11 @@ void module_memfree(void *region)
 		return;
 
 	if (pages) {
-		mutex_lock(&freeze_mutex);
+		mutex_lock(&bulkhead_flush_mutex);
 		bulkhead_request(BULKHEAD_FREEZE, start, pages, 0);
 		bulkhead_flush_all();
 		release_frozen(start);
-		mutex_unlock(&freeze_mutex);
+		mutex_unlock(&bulkhead_flush_mutex);
 	}
 
 	mutex_lock(&text_mutex);

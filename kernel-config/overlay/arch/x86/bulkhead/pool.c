@@ -2,7 +2,8 @@
 /*
  * Handing out page tables. The pool has its key from the start, so a new table
  * costs neither a call to the monitor nor a TLB shootdown. The monitor gives a
- * table its type when it is first linked; from then on it is reused only as that.
+ * table its type when it is first linked, and it is reused as that until tables
+ * of another type run short.
  */
 #include <linux/mm.h>
 #include <linux/sched/signal.h>
@@ -51,13 +52,35 @@ static void run_out(int type)
 		send_sig(SIGKILL, current, 1);
 }
 
-static struct page *alloc_table(int type)
+/* Make spare tables of all the free ones that can be. */
+static void recycle(void)
+{
+	LIST_HEAD(tables);
+	struct page *page;
+	int type;
+
+	mutex_lock(&bulkhead_flush_mutex);
+	raw_spin_lock_irq(&pool_lock);
+	for (type = FRAME_USER_PUD; type <= FRAME_USER_PTE; type++)
+		list_splice_init(&free_tables[type], &tables);
+	raw_spin_unlock_irq(&pool_lock);
+
+	list_for_each_entry(page, &tables, lru)
+		bulkhead_request(BULKHEAD_RETIRE, page_address(page), 0, 0);
+	bulkhead_flush_all();
+	list_for_each_entry(page, &tables, lru)
+		bulkhead_request(BULKHEAD_RECYCLE, page_address(page), 0, 0);
+
+	raw_spin_lock_irq(&pool_lock);
+	list_splice(&tables, &free_tables[FRAME_SPARE]);
+	raw_spin_unlock_irq(&pool_lock);
+	mutex_unlock(&bulkhead_flush_mutex);
+}
+
+static struct page *take_table(int type)
 {
 	unsigned long flags;
 	struct page *page;
-
-	if (!bulkhead_pool_size)
-		return alloc_page(is_kernel_table(type) ? GFP_PGTABLE_KERNEL : GFP_PGTABLE_USER);
 
 	raw_spin_lock_irqsave(&pool_lock, flags);
 	page = take_free(type) ?: take_free(FRAME_SPARE);
@@ -70,7 +93,22 @@ static struct page *alloc_table(int type)
 			clear_page(page_address(page));
 	}
 	raw_spin_unlock_irqrestore(&pool_lock, flags);
+	return page;
+}
 
+/* May sleep, as the stock allocators do. */
+static struct page *alloc_table(int type)
+{
+	struct page *page;
+
+	if (!bulkhead_pool_size)
+		return alloc_page(is_kernel_table(type) ? GFP_PGTABLE_KERNEL : GFP_PGTABLE_USER);
+
+	page = take_table(type);
+	if (!page && bulkhead_active()) {
+		recycle();
+		page = take_table(type);
+	}
 	if (!page)
 		run_out(type);
 	return page;

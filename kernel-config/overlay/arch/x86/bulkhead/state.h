@@ -10,14 +10,15 @@
 
 /*
  * Each frame of RAM has a word: its type in the low byte, and above it the number
- * of leaf entries that map it, which is kept only for plain frames.
+ * of entries that point to it, which is kept for plain frames and user tables.
  *
- * A table keeps its type for good, whether it is linked or not. So a stale
- * pointer to it, in a paging-structure cache or in CR3, still finds entries that
- * were checked for that level, and no table needs a reference count.
+ * A table keeps its type when it is unlinked. So a stale pointer to it, in a
+ * paging-structure cache or in CR3, still finds entries that were checked for that
+ * level. A user table below the root can be retired, and is spare again once
+ * every TLB has been flushed.
  */
 #define FRAME_PLAIN		0
-#define FRAME_SPARE		1	/* in the pool of tables, and never used */
+#define FRAME_SPARE		1	/* in the pool of tables, and without a level */
 #define FRAME_ROOT		2
 #define FRAME_USER_PUD		3
 #define FRAME_USER_PMD		4
@@ -30,6 +31,7 @@
 #define FRAME_FIXED_TEXT	11	/* never patched: the monitor, entry and boot code */
 #define FRAME_MONITOR		12	/* this state, and the descriptor tables */
 #define FRAME_MAILBOX		13	/* the kernel writes it, but cannot remap it */
+#define FRAME_RETIRED		14
 
 #define FRAME_TYPE_MASK		0xff
 #define FRAME_ONE_MAPPING	0x100
@@ -58,7 +60,7 @@ struct monitor_cpu {
 	unsigned long caller;		/* of the request in hand */
 	u64 entries;
 	u64 updates;
-	u64 flushed;			/* the last freeze that this TLB has seen */
+	u64 flushed;			/* the last revocation that this TLB has seen */
 	struct bulkhead_mailbox *mailbox;
 	struct desc_ptr gdt, idt;
 } __aligned(1 << MONITOR_CPU_SHIFT);
@@ -109,6 +111,11 @@ static inline bool is_table(int type)
 static inline bool is_kernel_table(int type)
 {
 	return type >= FRAME_KERNEL_PUD && type <= FRAME_KERNEL_PTE;
+}
+
+static inline bool is_lower_user_table(int type)
+{
+	return type >= FRAME_USER_PUD && type <= FRAME_USER_PTE;
 }
 
 static inline bool holds_leaves(int type)

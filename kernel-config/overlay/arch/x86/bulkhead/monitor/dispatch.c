@@ -8,6 +8,10 @@ static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request reque
 	switch (request) {
 	case BULKHEAD_MAKE_ROOT:
 		return monitor_make_root(cpu, a);
+	case BULKHEAD_RETIRE:
+		return monitor_retire(cpu, a);
+	case BULKHEAD_RECYCLE:
+		return monitor_recycle(cpu, a);
 	case BULKHEAD_FREEZE:
 		return monitor_freeze(cpu, a, b);
 	case BULKHEAD_SEAL:

@@ -56,9 +56,15 @@ long monitor_refuse(struct monitor_cpu *cpu, enum bulkhead_violation kind, u64 a
 long monitor_update(struct monitor_cpu *cpu, u64 address, u64 keep, u64 set, u64 *old);
 long monitor_update_batch(struct monitor_cpu *cpu, u64 count);
 long monitor_make_root(struct monitor_cpu *cpu, u64 address);
+long monitor_retire(struct monitor_cpu *cpu, u64 address);
+long monitor_recycle(struct monitor_cpu *cpu, u64 address);
 
-/* text.c. All but the flush need monitor_lock. */
+/* tlb.c. All but the flush need monitor_lock. */
+void monitor_note_revocation(void);
 void monitor_flush(struct monitor_cpu *cpu);
+long monitor_require_flushes(struct monitor_cpu *cpu, u64 address);
+
+/* text.c. These need monitor_lock. */
 long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages);
 long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages);
 long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages);

@@ -12,26 +12,26 @@
 
 #define ALLOWED		BULKHEAD_NR_VIOLATIONS
 
-/* Count a new mapping, unless the frame is protected. This races with a freeze. */
-static bool hold_frame(unsigned long pfn)
+/* Count a new entry for a frame, if it has @type. A freeze or a retirement may race. */
+static bool hold_frame(unsigned long pfn, int type)
 {
 	u64 word;
 
 	if (pfn >= bulkhead_nr_frames)
-		return true;
+		return type == FRAME_PLAIN;
 
 	word = READ_ONCE(bulkhead_frames[pfn]);
 	do {
-		if (word & FRAME_TYPE_MASK)
+		if ((word & FRAME_TYPE_MASK) != type)
 			return false;
 	} while (!arch_try_cmpxchg(&bulkhead_frames[pfn], &word, word + FRAME_ONE_MAPPING));
 	return true;
 }
 
-static void drop_frame(unsigned long pfn)
+static void drop_frame(unsigned long pfn, int type)
 {
-	/* While this mapping is counted, the frame cannot stop being plain. */
-	if (pfn < bulkhead_nr_frames && frame_type(pfn) == FRAME_PLAIN)
+	/* While this entry is counted, the type cannot change. */
+	if (pfn < bulkhead_nr_frames && frame_type(pfn) == type)
 		arch_atomic64_sub(FRAME_ONE_MAPPING, (atomic64_t *)&bulkhead_frames[pfn]);
 }
 
@@ -70,16 +70,16 @@ static long update_leaf(struct monitor_cpu *cpu, int type, u64 *entry, u64 keep,
 
 		if (was_mapped && is_mapped && entry_pfn(*old) == entry_pfn(new))
 			was_mapped = is_mapped = false;
-		if (is_mapped && !hold_frame(entry_pfn(new)) && is_checked)
+		if (is_mapped && !hold_frame(entry_pfn(new), FRAME_PLAIN) && is_checked)
 			return monitor_refuse(cpu, BULKHEAD_ALIAS, (u64)entry, new);
 
 		if (arch_try_cmpxchg(entry, old, new)) {
 			if (was_mapped)
-				drop_frame(entry_pfn(*old));
+				drop_frame(entry_pfn(*old), FRAME_PLAIN);
 			return 0;
 		}
 		if (is_mapped)
-			drop_frame(entry_pfn(new));
+			drop_frame(entry_pfn(new), FRAME_PLAIN);
 	}
 }
 
@@ -104,7 +104,6 @@ static bool use_spare(unsigned long pfn, int type)
 static bool may_link(int child, u64 new)
 {
 	unsigned long pfn = entry_pfn(new);
-	bool is_spare;
 
 	if (new & _PAGE_PSE)
 		return false;
@@ -113,12 +112,12 @@ static bool may_link(int child, u64 new)
 
 	if (!(new & _PAGE_USER))
 		return false;
-	if (frame_type(pfn) == child)
-		return true;
-	lock(&monitor_lock);
-	is_spare = use_spare(pfn, child);
-	unlock(&monitor_lock);
-	return is_spare;
+	if (frame_type(pfn) == FRAME_SPARE) {
+		lock(&monitor_lock);
+		use_spare(pfn, child);
+		unlock(&monitor_lock);
+	}
+	return hold_frame(pfn, child);
 }
 
 static long update_link(struct monitor_cpu *cpu, int child, u64 *entry, u64 keep, u64 set,
@@ -134,7 +133,9 @@ static long update_link(struct monitor_cpu *cpu, int child, u64 *entry, u64 keep
 	if (new & _PAGE_PRESENT && !may_link(child, new))
 		return monitor_refuse(cpu, BULKHEAD_BAD_TABLE, (u64)entry, new);
 
-	WRITE_ONCE(*entry, new);
+	old = arch_xchg(entry, new);
+	if (old & _PAGE_PRESENT)
+		drop_frame(entry_pfn(old), child);
 	return 0;
 }
 
@@ -184,5 +185,30 @@ long monitor_make_root(struct monitor_cpu *cpu, u64 address)
 {
 	if (!use_spare((address - bulkhead_direct_map) >> PAGE_SHIFT, FRAME_ROOT))
 		return monitor_refuse(cpu, BULKHEAD_BAD_ROOT, address, 0);
+	return 0;
+}
+
+long monitor_retire(struct monitor_cpu *cpu, u64 address)
+{
+	unsigned long pfn = (address - bulkhead_direct_map) >> PAGE_SHIFT;
+	int type = frame_type(pfn);
+
+	/* The word is the bare type only if nothing points to the table. */
+	if (!is_lower_user_table(type) ||
+	    arch_cmpxchg(&bulkhead_frames[pfn], type, FRAME_RETIRED) != type)
+		return monitor_refuse(cpu, BULKHEAD_BAD_TABLE, address, 0);
+	monitor_note_revocation();
+	return 0;
+}
+
+long monitor_recycle(struct monitor_cpu *cpu, u64 address)
+{
+	unsigned long pfn = (address - bulkhead_direct_map) >> PAGE_SHIFT;
+
+	if (frame_type(pfn) != FRAME_RETIRED)
+		return monitor_refuse(cpu, BULKHEAD_BAD_TABLE, address, 0);
+	if (monitor_require_flushes(cpu, address))
+		return -EPERM;
+	WRITE_ONCE(bulkhead_frames[pfn], FRAME_SPARE);
 	return 0;
 }

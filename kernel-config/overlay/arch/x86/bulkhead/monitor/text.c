@@ -2,8 +2,7 @@
 /*
  * Turning module pages into text and back. Both ways lead through the frozen
  * state, in which a page is neither writable nor executable. It leaves that state
- * only after every CPU has been in here to flush its TLB: the kernel sends the
- * IPIs, but the monitor does not take its word for them.
+ * only after every CPU has flushed its TLB.
  */
 #include <asm/fixmap.h>
 #include <asm/pgtable_areas.h>
@@ -13,21 +12,8 @@
 
 u64 bulkhead_module_text_pages;
 
-static u64 freezes;
-
 #define for_each_page(address, start, pages) \
 	for (address = (start); address < (start) + (pages) * PAGE_SIZE; address += PAGE_SIZE)
-
-void monitor_flush(struct monitor_cpu *cpu)
-{
-	/* Pairs with monitor_freeze(). */
-	u64 seen = smp_load_acquire(&freezes);
-	unsigned long cr4 = native_read_cr4();
-
-	monitor_write_cr4(cr4 ^ X86_CR4_PGE);
-	monitor_write_cr4(cr4);
-	WRITE_ONCE(cpu->flushed, seen);
-}
 
 static bool in_module_area(u64 start, u64 pages)
 {
@@ -90,25 +76,20 @@ long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages)
 			break;
 		}
 	}
-	/* A flush counts for this freeze only if it comes after the new entries. */
-	smp_store_release(&freezes, freezes + 1);
+	monitor_note_revocation();
 	return error;
 }
 
 static long check_frozen(struct monitor_cpu *cpu, u64 start, u64 pages)
 {
 	unsigned long address;
-	unsigned int i;
 
 	if (!in_module_area(start, pages))
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, start, pages);
 	for_each_page(address, start, pages)
 		if (type_at(address) != FRAME_FROZEN)
 			return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, address, pages);
-	for (i = 0; i < bulkhead_nr_cpus; i++)
-		if (READ_ONCE(bulkhead_cpus[i].flushed) < freezes)
-			return monitor_refuse(cpu, BULKHEAD_STALE_TLB, start, i);
-	return 0;
+	return monitor_require_flushes(cpu, start);
 }
 
 long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages)

@@ -52,6 +52,9 @@ enum bulkhead_request {
 	BULKHEAD_UPDATE_BATCH,
 	/* (table): make a root of an unused table from the pool. */
 	BULKHEAD_MAKE_ROOT,
+	/* (table): take its level from an unlinked table; after a flush, make it spare. */
+	BULKHEAD_RETIRE,
+	BULKHEAD_RECYCLE,
 
 	/* (address, pages): make module pages neither writable nor executable. */
 	BULKHEAD_FREEZE,
