@@ -1,0 +1,106 @@
+"""One module's policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+FORMAT, VERSION = "policy-format", 1
+SUFFIX = ".policy"
+ACTIONS = ("log", "kill", "halt")
+REGISTER_ARGUMENTS = 6
+MOST_STACK_WORDS = 32
+WHOLE = 1 << 30  # the length of `all`: more than any object has
+INTEGERS = {
+    f"{sign}{bits}": range(-(1 << bits - 1), 1 << bits - 1) if sign == "s" else range(1 << bits)
+    for bits in (8, 16, 32, 64)
+    for sign in "su"
+}
+
+
+@dataclass(frozen=True)
+class Remarks:
+    """What surrounds a rule in its file. It never makes two rules differ."""
+
+    line: int = 0
+    above: tuple[str, ...] = ()
+    beside: str = ""
+    notes: tuple[str, ...] = ()  # from `generate`, which writes them afresh each time
+
+
+@dataclass(frozen=True)
+class Rule:
+    remarks: Remarks = field(default=Remarks(), compare=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Clause(Rule):
+    """A check of one argument at a gate. Binding turns names into numbers and fills in `type`."""
+
+    kind: str
+    argument: int | str
+    numbers: tuple[int, ...] = ()
+    type: str = ""
+
+    def __str__(self) -> str:
+        words = (self.kind, self.argument, self.type, *self.numbers)
+        return " ".join(str(word) for word in words if word != "")
+
+
+@dataclass(frozen=True)
+class Gate(Rule):
+    name: str
+    clauses: tuple[Clause, ...] = ()
+    stack_words: int | None = None
+
+
+@dataclass(frozen=True)
+class Named(Rule):
+    """An `inline`, `call` or `free` rule."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Write(Rule):
+    """A grant. One that names a field has no length until it is bound to a module's BTF."""
+
+    target: str
+    offset: int = 0
+    length: int = 0
+    field: str = ""
+
+    def covers(self, other: "Write") -> bool:
+        return (
+            self.target == other.target
+            and self.offset <= other.offset
+            and 0 < other.length <= self.offset + self.length - other.offset
+        )
+
+    def __str__(self) -> str:
+        extent = "all" if self.length == WHOLE else f"{self.offset} {self.length}"
+        words = ("write", self.target, self.field, extent if self.length else "")
+        return " ".join(word for word in words if word)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A stored policy has no `sha256` and lists only the gates that a person had a word on."""
+
+    module: str
+    sha256: str | None = None
+    group: str | None = None
+    action: str = "kill"
+    sealed: bool = False
+    entries: Mapping[str, Gate] = field(default_factory=dict)
+    exits: Mapping[str, Gate] = field(default_factory=dict)
+    inline: Mapping[str, Named] = field(default_factory=dict)
+    calls: Mapping[str, Named] = field(default_factory=dict)
+    frees: Mapping[str, Named] = field(default_factory=dict)
+    writes: tuple[Write, ...] = ()
+    path: str = field(default="", compare=False)
+    # By the keyword of a setting; under "", the comments that end the file.
+    remarks: Mapping[str, Remarks] = field(default_factory=dict, compare=False)
+
+
+def module_name(name: str) -> str:
+    """As the kernel spells it."""
+    return name.replace("-", "_")

@@ -1,0 +1,242 @@
+"""Reading NAME.policy. Whatever is wrong raises one InputError with the line and a remedy."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from .. import user_text
+from ..errors import InputError
+from ..user_text import Line
+from . import model, targets
+from .model import FORMAT, SUFFIX, VERSION, WHOLE, Clause, Gate, Named, Policy, Remarks, Write
+
+NOTE = "#:"
+USAGE = {
+    FORMAT: "VERSION",
+    "module": "NAME",
+    "sha256": "HASH",
+    "group": "NAME",
+    "action": "log|kill|halt",
+    "sealed": "yes|no",
+    "entry": "FUNCTION",
+    "exit": "IMPORT",
+    "inline": "IMPORT",
+    "call": "FUNCTION",
+    "free": "TARGET",
+    "write": "TARGET, then TYPE.FIELD, OFFSET LENGTH or all",
+    "stack-words": "COUNT",
+    "range": "ARGUMENT [TYPE] MIN MAX",
+    "writes": "ARGUMENT LENGTH",
+    "writes-sized": "ARGUMENT LENGTH_ARGUMENT",
+    "frees": "ARGUMENT",
+    "take": "ARGUMENT",
+    "give": "ARGUMENT",
+}
+_SETTINGS = (FORMAT, "module", "sha256", "group", "action", "sealed")
+_OPERANDS = {"write": (2, 3, 4), "range": (3, 4), "writes": (2,), "writes-sized": (2,)}
+_CLAUSES = {
+    "entry": ("stack-words", "range", "take"),
+    "exit": ("range", "writes", "writes-sized", "frees", "give"),
+}
+_NAME = r"[\w-]{1,55}"
+_FIELD = r"[A-Za-z_]\w*(?:\.\w+)*"
+_COMMENT = re.compile(r"(?:^|\s)(#.*)")  # within a word, # numbers a duplicate name
+
+
+def load(path: str | os.PathLike[str]) -> Policy:
+    reader = _Reader(os.fspath(path))
+    for line, remarks in _statements(reader.path):
+        if line.text:
+            reader.read(line, remarks)
+        else:
+            reader.remarks[""] = remarks
+    return reader.policy()
+
+
+def load_all(path: str | os.PathLike[str]) -> dict[str, Policy]:
+    """One file, or each NAME.policy in a directory, by module."""
+    found: dict[str, Policy] = {}
+    files = sorted(Path(path).glob(f"[!.]*{SUFFIX}")) if os.path.isdir(path) else [Path(path)]
+    for policy in map(load, files):
+        if (first := found.setdefault(policy.module, policy)) is not policy:
+            problem = f"{first.path} is for {policy.module} too; remove one"
+            raise InputError(problem, policy.path)
+    return found
+
+
+def number(line: Line, word: str, allowed: range, what: str) -> int:
+    is_number = re.fullmatch(r"-?(?:0x[0-9a-f]{1,16}|[0-9]{1,20})", word, re.IGNORECASE)
+    if not is_number or (value := int(word, 16 if "x" in word.lower() else 10)) not in allowed:
+        raise line.error(f"{word!r} is no {what}; give a number from {allowed[0]} to {allowed[-1]}")
+    return value
+
+
+def _statements(path: str) -> Iterator[tuple[Line, Remarks]]:
+    above: list[str] = []
+    for at, text in enumerate(user_text.read(path).split("\n"), 1):
+        statement, comment, *_ = (*_COMMENT.split(text.strip(), maxsplit=1), "")
+        comment = "" if comment.startswith(NOTE) else comment
+        if statement:
+            yield Line(path, at, statement.strip()), Remarks(at, tuple(above), comment)
+            above = []
+        elif comment:
+            above.append(comment)
+    yield Line(path, 0, ""), Remarks(above=tuple(above))
+
+
+class _Reader:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.settings: dict[str, str] = {}
+        self.remarks: dict[str, Remarks] = {}
+        self.gates: dict[str, dict[str, Gate]] = {"entry": {}, "exit": {}}
+        self.named: dict[str, dict[str, Named]] = {"inline": {}, "call": {}, "free": {}}
+        self.writes: list[Write] = []
+        self.latest: tuple[str, str] | None = None
+
+    def policy(self) -> Policy:
+        if FORMAT not in self.settings:
+            raise InputError(f"it is empty; begin it with `{FORMAT} {VERSION}`", self.path)
+        name = self.settings.get("module", Path(self.path).stem)
+        if not re.fullmatch(_NAME, name, re.ASCII):
+            raise InputError("it names no module; add a line `module NAME`", self.path)
+        return Policy(
+            model.module_name(name),
+            self.settings.get("sha256"),
+            self.settings.get("group"),
+            self.settings.get("action", Policy.action),
+            self.settings.get("sealed") == "yes",
+            entries=self.gates["entry"],
+            exits=self.gates["exit"],
+            inline=self.named["inline"],
+            calls=self.named["call"],
+            frees=self.named["free"],
+            writes=tuple(self.writes),
+            path=self.path,
+            remarks=self.remarks,
+        )
+
+    def read(self, line: Line, remarks: Remarks) -> None:
+        first, *words = line.text.split()
+        if not self.settings and first.casefold().replace("_", "-") != FORMAT:
+            if first == "bulkhead-policy":
+                raise line.error(f"this is a compiled policy; give the NAME{SUFFIX} files")
+            raise line.error(f"this is not a policy; one begins with `{FORMAT} {VERSION}`")
+        keyword = line.keyword(first, USAGE, "rule")
+        if len(words) not in _OPERANDS.get(keyword, (1,)):
+            raise _misspelt(line, keyword)
+        if any(keyword in clauses for clauses in _CLAUSES.values()):
+            self._clause(line, keyword, words, remarks)
+            return
+        self.latest = None
+        if keyword in _SETTINGS:
+            if earlier := self.remarks.get(keyword):
+                raise line.error(f"{keyword} is already set on line {earlier.line}; remove one")
+            self.settings[keyword] = _setting(line, keyword, words[0])
+            self.remarks[keyword] = remarks
+        elif keyword == "write":
+            self.writes.append(replace(_write(line, words), remarks=remarks))
+        else:
+            self._name(line, keyword, words[0], remarks)
+
+    def _name(self, line: Line, keyword: str, name: str, remarks: Remarks) -> None:
+        if keyword == "free":
+            _check_target(line, name)
+        elif not targets.FUNCTION.fullmatch(name) or (":" in name and keyword != "call"):
+            raise line.error(f"{name!r} is not a symbol; give the name of a function")
+        if keyword in ("call", "free"):  # harmless twice, as after a merge of two branches
+            self.named[keyword].setdefault(name, Named(name, remarks=remarks))
+            return
+        if keyword == "entry":
+            earlier: Gate | Named | None = self.gates["entry"].get(name)
+        else:
+            earlier = self.gates["exit"].get(name) or self.named["inline"].get(name)
+        if earlier:
+            raise line.error(f"{name} is already on line {earlier.remarks.line}; remove one")
+        if keyword == "inline":
+            self.named[keyword][name] = Named(name, remarks=remarks)
+        else:
+            self.gates[keyword][name] = Gate(name, remarks=remarks)
+            self.latest = keyword, name
+
+    def _clause(self, line: Line, keyword: str, words: list[str], remarks: Remarks) -> None:
+        if not self.latest or keyword not in _CLAUSES[self.latest[0]]:
+            homes = " or ".join(kind for kind, known in _CLAUSES.items() if keyword in known)
+            raise line.error(f"{keyword} belongs to an {homes}; put it right below one")
+        kind, name = self.latest
+        gate = self.gates[kind][name]
+        if keyword == "stack-words":
+            if gate.stack_words is not None:
+                raise line.error(f"{name} has stack-words already; remove one")
+            count = number(line, words[0], range(model.MOST_STACK_WORDS + 1), "count of words")
+            above = (*gate.remarks.above, *remarks.above, *filter(None, [remarks.beside]))
+            gate = replace(gate, stack_words=count, remarks=replace(gate.remarks, above=above))
+        else:
+            clause = replace(_clause(line, kind, keyword, words), remarks=remarks)
+            gate = replace(gate, clauses=(*gate.clauses, clause))
+        self.gates[kind][name] = gate
+
+
+def _setting(line: Line, keyword: str, word: str) -> str:
+    if keyword == FORMAT:
+        if word != str(VERSION):
+            raise line.error(f"format {word!r} is not {VERSION}; use a newer bulkhead-rewrite")
+    elif keyword == "sha256":
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", word):
+            raise line.error("this is not a SHA-256 hash; run `policy generate` again")
+        return word.lower()
+    elif keyword in ("action", "sealed"):
+        return line.keyword(word, USAGE[keyword].split("|"), "value")
+    elif not re.fullmatch(_NAME, word, re.ASCII):
+        raise line.error(f"{word!r} is not a name; use up to 55 letters, digits, _ and -")
+    return word
+
+
+def _clause(line: Line, gate_kind: str, kind: str, words: list[str]) -> Clause:
+    def position(word: str) -> int:
+        return number(line, word, range(model.REGISTER_ARGUMENTS), "argument")
+
+    first, *rest = words
+    # Only the module's own functions have prototypes in its BTF.
+    is_name = gate_kind == "entry" and first.isascii() and first.isidentifier()
+    argument = first if is_name else position(first)
+    if kind == "writes":
+        return Clause(kind, argument, (number(line, rest[0], range(1, WHOLE), "length"),))
+    if kind != "range":
+        return Clause(kind, argument, tuple(map(position, rest)))
+    integer = line.keyword(rest.pop(0), model.INTEGERS, "type") if len(rest) == 3 else ""
+    if not integer and gate_kind == "exit":
+        raise line.error("an exit's range needs a type; write range ARGUMENT TYPE MIN MAX")
+    allowed = model.INTEGERS.get(integer, range(-(1 << 63), 1 << 64))
+    low, high = (number(line, word, allowed, integer or "limit") for word in rest)
+    if low > high:
+        raise line.error(f"no value lies from {low} to {high}; put the smaller first")
+    return Clause(kind, argument, (low, high), integer)
+
+
+def _write(line: Line, words: list[str]) -> Write:
+    target, *rest = words
+    _check_target(line, target)
+    if len(rest) == 1 and rest[0].casefold() == "all":
+        return Write(target, 0, WHOLE)
+    if not targets.has_offsets(target):
+        raise line.error(f"{target} has no fields or offsets; write `write {target} all`")
+    field = rest.pop(0) if len(rest) != 2 else ""
+    if field and not re.fullmatch(_FIELD, field, re.ASCII):
+        raise _misspelt(line, "write")
+    if not rest:
+        return Write(target, field=field)
+    offset = number(line, rest[0], range(WHOLE), "offset")
+    length = number(line, rest[1], range(1, WHOLE - offset + 1), "length")
+    return Write(target, offset, length, field)
+
+
+def _check_target(line: Line, target: str) -> None:
+    if not targets.TARGET.fullmatch(target):
+        raise line.error(f"{target!r} is not a target; use {targets.FORMS}")
+
+
+def _misspelt(line: Line, keyword: str) -> InputError:
+    return line.error(f"cannot read this rule; write {keyword} {USAGE[keyword]}")

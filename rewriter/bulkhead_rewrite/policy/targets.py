@@ -1,0 +1,54 @@
+"""The names by which the kernel knows memory, and those that no policy may grant."""
+
+import re
+
+from .model import Write
+
+SYMBOL = r"[A-Za-z_$][\w.$]*(?:#\d+)?"
+FUNCTION = re.compile(rf"(?:\w+:)?{SYMBOL}", re.ASCII)
+FORMS = (
+    "slab:CACHE, kmalloc:FUNCTION, vmalloc:FUNCTION, data:SYMBOL, percpu:SYMBOL, stack:FUNCTION, "
+    "page:cache, page:anon, page:other, memmap:page or heap:MODULE"
+)
+TARGET = re.compile(
+    rf"slab:[!-~]+|(?:kmalloc|vmalloc|data|percpu|stack):{FUNCTION.pattern}"
+    r"|page:(?:cache|anon|other)|memmap:page|heap:\w+",
+    re.ASCII,
+)
+
+_CREDENTIALS = ("slab:cred_jar", "data:init_cred")
+_REFERENCE_COUNT = 8
+_FORBIDDEN = {
+    r"(?:data|percpu):_*bulkhead_.*": "it belongs to the monitor",
+    r"data:(?:init_top_pgt|early_top_pgt|level\d_\w+_pgt)": "it is a page table",
+    r"data:(?:idt_table|sys_call_table)|percpu:(?:gdt_page|cpu_tss_rw)": "it directs the CPU",
+    r"data:(?:modprobe_path|core_pattern|poweroff_cmd|uevent_helper)": "root runs what it names",
+}
+
+
+def has_offsets(target: str) -> bool:
+    """Whether the kernel can tell where in such an object a store falls."""
+    return not target.startswith(("page:", "heap:")) and target != "percpu:dynamic"
+
+
+def why_forbidden(write: Write) -> str | None:
+    if write.target in _CREDENTIALS:
+        is_count = write.offset + write.length <= _REFERENCE_COUNT
+        return None if is_count else "it is a credential, beyond its reference count"
+    return next((why for name, why in _FORBIDDEN.items() if re.fullmatch(name, write.target)), None)
+
+
+def why_not_freed(target: str) -> str | None:
+    if target in _CREDENTIALS:
+        return "it is a credential"
+    return why_forbidden(Write(target, 0, 1))
+
+
+def owner(name: str, *, is_target: bool) -> str | None:
+    """The module in a FUNCTION or a TARGET, if there is one."""
+    parts = name.split(":")
+    if is_target:
+        kind, *parts = parts
+        if kind in ("heap", "slab"):
+            return parts[0] if kind == "heap" else None
+    return parts[0] if len(parts) == 2 else None

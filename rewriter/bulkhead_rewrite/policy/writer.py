@@ -1,0 +1,73 @@
+"""Writing NAME.policy: sorted, so that a change makes a small diff, and with its comments kept."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from ..inputs import blaming
+from ..outputs import Output
+from .model import FORMAT, VERSION, Gate, Named, Policy, Remarks
+from .reader import NOTE
+
+INDENT = "    "
+
+
+def as_text(policy: Policy) -> str:
+    writes = sorted(policy.writes, key=lambda w: (w.target, w.field, w.offset, w.length))
+    paragraphs = [
+        _settings(policy),
+        _gates("entry", policy.entries),
+        _gates("exit", policy.exits),
+        _named("inline", policy.inline),
+        _named("call", policy.calls),
+        (line for write in writes for line in _lines(str(write), write.remarks)),
+        _named("free", policy.frees),
+        policy.remarks.get("", Remarks()).above,
+    ]
+    return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
+
+
+def save(policies: Iterable[Policy]) -> None:
+    """Write each to its `path`: all of them, or none. An unchanged file keeps its date."""
+    with Output() as output:
+        for policy in policies:
+            data = as_text(policy).encode()
+            with blaming(policy.path, "write"):
+                if not os.path.isfile(policy.path) or Path(policy.path).read_bytes() != data:
+                    Path(output.staging_name(policy.path)).write_bytes(data)
+        output.commit()
+
+
+def _settings(policy: Policy) -> Iterator[str]:
+    settings = {
+        FORMAT: (str(VERSION), None),
+        "module": (policy.module, Path(policy.path).stem),
+        "sha256": (policy.sha256, None),
+        "group": (policy.group, None),
+        "action": (policy.action, Policy.action),
+        "sealed": ("yes" if policy.sealed else "no", "no"),
+    }
+    for keyword, (value, default) in settings.items():
+        # A stored policy says only what somebody chose.
+        if value and (policy.sha256 or value != default or keyword in policy.remarks):
+            yield from _lines(f"{keyword} {value}", policy.remarks.get(keyword, Remarks()))
+
+
+def _gates(keyword: str, gates: Mapping[str, Gate]) -> Iterator[str]:
+    for name, gate in sorted(gates.items()):
+        yield from _lines(f"{keyword} {name}", gate.remarks)
+        if gate.stack_words is not None:
+            yield f"{INDENT}stack-words {gate.stack_words}"
+        for clause in gate.clauses:
+            yield from (INDENT + line for line in _lines(str(clause), clause.remarks))
+
+
+def _named(keyword: str, rules: Mapping[str, Named]) -> Iterator[str]:
+    for name, rule in sorted(rules.items()):
+        yield from _lines(f"{keyword} {name}", rule.remarks)
+
+
+def _lines(text: str, remarks: Remarks) -> Iterator[str]:
+    yield from remarks.above
+    yield f"{text}  {remarks.beside}".rstrip()
+    yield from (f"{INDENT}{NOTE} {note}" for note in remarks.notes)
