@@ -1,0 +1,67 @@
+"""A module's boundary by name: what a policy has to list."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..program.host import EXPORT_TABLES
+from .crossings import Crossings, Reference, find_crossings
+from .module import Module
+
+_THIS_MODULE = ".gnu.linkonce.this_module"
+_ADDRESSABLE = "__UNIQUE_ID___addressable_"  # keeps a symbol alive; nothing reads it
+
+How = Literal["export", "init", "exit", "code", "data"]
+_HOOKS: dict[str, How] = {"init_module": "init", "cleanup_module": "exit"}
+
+
+@dataclass(frozen=True, order=True)
+class Taken:
+    """Where a function's address is taken."""
+
+    how: How
+    symbol: str = ""  # for code and data: what holds the address, or else its section
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # of the gate: the function's, with #2, #3 and so on for a repeated one
+    taken: tuple[Taken, ...]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    name: str
+    entries: tuple[Entry, ...]  # sorted by name
+    imports: tuple[str, ...]  # those that it calls, less the thunks; sorted
+    indirect_calls: int  # sites, jumps included
+
+
+def find_boundary(data: bytes) -> Boundary:
+    """Of an unconfined module's ELF file. Raises InputError if it cannot be confined."""
+    module = Module(data)
+    return boundary_of(module, find_crossings(module))
+
+
+def boundary_of(module: Module, crossings: Crossings) -> Boundary:
+    places: dict[str, set[Taken]] = {}
+    for reference in crossings.references:
+        name = module.functions[reference.function].name
+        places.setdefault(name, set()).add(_taken(module, reference))
+    entries = []
+    for name, taken in sorted(places.items()):
+        telling = {place for place in taken if not place.symbol.startswith(_ADDRESSABLE)}
+        entries.append(Entry(name, tuple(sorted(telling or taken))))
+    indirect_calls = sum(map(len, crossings.indirect.values()))
+    return Boundary(module.name, tuple(entries), tuple(sorted(crossings.calls)), indirect_calls)
+
+
+def _taken(module: Module, reference: Reference) -> Taken:
+    section = module.file.sections[reference.field.section]
+    if section.name in EXPORT_TABLES:
+        return Taken("export")
+    if section.name == _THIS_MODULE:
+        for symbol in module.symbols:
+            if symbol.place == reference.function and symbol.name in _HOOKS:
+                return Taken(_HOOKS[symbol.name])
+    return Taken("code" if section.is_code else "data", *module.locate(reference.field))

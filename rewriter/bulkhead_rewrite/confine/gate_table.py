@@ -1,0 +1,64 @@
+"""The section that lists a confined module's gates. docs/confining.md gives the format."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..formats.elf import Elf, string_at
+
+SECTION = ".bulkhead.gates"
+MAGIC = b"BKHGATES"
+VERSION = 1
+TARGET_FIELD, STUB_FIELD = 8, 16  # in a row
+
+_HEADER = struct.Struct("<8sII")  # magic, version, count
+_ROW = struct.Struct("<QQQII")  # gate, target, stub, kind, name
+_DAMAGED = f"{SECTION} is damaged; confine the original again"
+
+
+class Kind(IntEnum):
+    ENTRY = 1
+    EXIT = 2
+
+
+class Gate(NamedTuple):
+    kind: Kind
+    name: str
+
+
+def row_offset(row: int) -> int:
+    return _HEADER.size + row * _ROW.size
+
+
+def pack(gates: Sequence[Gate]) -> bytes:
+    """The section, with the addresses left for relocations to fill in."""
+    rows, names = bytearray(), bytearray()
+    for kind, name in gates:
+        rows += _ROW.pack(0, 0, 0, kind, row_offset(len(gates)) + len(names))
+        names += name.encode() + b"\0"
+    return _HEADER.pack(MAGIC, VERSION, len(gates)) + rows + names
+
+
+def read_gates(data: bytes) -> tuple[Gate, ...] | None:
+    """The rows of an ELF file's table, in order. None if the module is not confined."""
+    file = Elf(data)
+    section = file.find(SECTION)
+    if not section:
+        return None
+    content = file.content(section)
+    if len(content) < _HEADER.size or not content.startswith(MAGIC):
+        raise InputError(_DAMAGED)
+    _, version, count = _HEADER.unpack_from(content)
+    if version != VERSION:
+        raise InputError(f"{SECTION} is of version {version}; upgrade bulkhead-rewrite")
+    names = row_offset(count)
+    if names > len(content):
+        raise InputError(_DAMAGED)
+    gates = []
+    for *_, kind, name in _ROW.iter_unpack(content[_HEADER.size : names]):
+        if kind not in tuple(Kind) or name < names or content.find(b"\0", name) <= name:
+            raise InputError(_DAMAGED)
+        gates.append(Gate(Kind(kind), string_at(content, name)))
+    return tuple(gates)
