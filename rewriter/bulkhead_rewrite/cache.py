@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError
-from .findings import Edit, Excerpt, Finding, Scan, Settings
+from .findings import Confinement, Edit, Excerpt, Finding, Scan, Settings
 from .results import FileRewrite
 from .version import __version__
 
@@ -29,7 +29,7 @@ Outcome = tuple[FileRewrite, bytes | None]  # with the new file, if it changed
 DEFAULT_SIZE = 512 << 20
 
 _LIBRARIES = ("cryptography", "deflate", "iced-x86", "lz4", "zstandard")  # they shape the output
-_RECORDS = {record.__name__: record for record in (FileRewrite, Scan, Finding, Excerpt, Edit)}
+_RECORDS = {r.__name__: r for r in (FileRewrite, Scan, Finding, Excerpt, Edit, Confinement)}
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(rewrite|(?P<partial>partial-[0-9a-f]+))")
 _SEAL_SIZE = hashlib.sha256().digest_size
 _ABANDONED_SECONDS = 3600
@@ -57,6 +57,10 @@ class Cache:
             with suppress(OSError):  # a full disk here must not fail the rewrite
                 self._store(name, replace(file, path=""), output)
         return file, output
+
+    def given(self, choice: object) -> Cache:
+        """The same store, for results that also depend on `choice`."""
+        return replace(self, context=hashlib.sha256(self.context + ascii(choice).encode()).digest())
 
     def prune(self, size: int) -> None:
         """Drop the entries that were used longest ago, until the rest fit in `size` bytes."""

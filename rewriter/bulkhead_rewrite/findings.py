@@ -99,6 +99,18 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Confinement:
+    """What a policy made of a module. docs/confining.md describes the fields."""
+
+    module: str
+    module_sha256: str
+    entries: int
+    exits: int
+    inline: tuple[str, ...]
+    indirect_calls: int
+
+
+@dataclass(frozen=True)
 class Rewrite:
     """The rewrite of one ELF file. `output` is fit to use only when there are no refusals."""
 
@@ -107,3 +119,4 @@ class Rewrite:
     after: Scan
     edits: tuple[Edit, ...] = ()
     refusals: tuple[Refusal, ...] = ()
+    confinement: Confinement | None = None

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Mapping
 
 from .errors import InputError
-from .findings import Edit, Settings
+from .findings import Confinement, Edit, Settings
 from .formats import elf
 from .formats.elf import Elf
 from .formats.elf_writer import ElfWriter
@@ -22,7 +22,11 @@ _HEADER = struct.Struct("<III")  # the sizes of the owner and the content, and t
 
 
 def add_note(
-    writer: ElfWriter, settings: Settings, edits: Iterable[Edit], gates: Mapping[str, str]
+    writer: ElfWriter,
+    settings: Settings,
+    edits: Iterable[Edit],
+    gates: Mapping[str, str],
+    policy: Confinement | None = None,
 ) -> None:
     """Append a note, after those of any earlier rewrites. The kernel never loads the section."""
     grouped: dict[str, dict[str, list[tuple[int, int]]]] = {}
@@ -38,6 +42,7 @@ def add_note(
         "gates": dict(sorted(gates.items())),
         "kernel": settings.kernel and settings.kernel.release,
         "edits": grouped,
+        **({"policy": vars(policy)} if policy else {}),
     }
     text = json.dumps(record, separators=(",", ":")).encode()
     section = writer.source.find(SECTION)

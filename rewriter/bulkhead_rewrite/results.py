@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
-from .findings import Edit, Finding, Refusal, Scan
+from .findings import Confinement, Edit, Finding, Refusal, Scan
 
 NESTING_MARK = "!/"  # between an archive's path and a member's: initrd.img!/usr/lib/modules/...
 
@@ -100,6 +100,7 @@ class FileRewrite:
     edits: tuple[Edit, ...]
     refusals: tuple[Refusal, ...]
     cached: bool = False  # the result came from the cache
+    confinement: Confinement | None = None  # if a policy applied
 
     @property
     def changed(self) -> bool:

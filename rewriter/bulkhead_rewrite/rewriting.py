@@ -22,6 +22,7 @@ from .settings import choose
 
 if TYPE_CHECKING:
     from .cache import Cache
+    from .confine.terms import Policies, Terms
     from .signing import Signer
 
     StrPath = str | os.PathLike[str]
@@ -49,11 +50,13 @@ def rewrite(
     cache_size: int | None = None,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
+    policy: StrPath | None = None,
 ) -> RewriteResult:
     """Remove the privileged sequences from a kernel, a module or a directory of them.
 
     The output, by default PATH.bulkhead, appears whole or not at all. Nothing is written if a site
-    is refused, which the result tells, or if InputError is raised.
+    is refused, which the result tells, or if InputError is raised. `policy`, a file or a directory
+    of them, confines the modules that it is for.
     """
     if in_place and output is not None:
         raise InputError("-o and --in-place exclude each other; give one")
@@ -67,6 +70,10 @@ def rewrite(
         jobs=jobs,
     )
     job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
+    if policy is not None:
+        from .confine.terms import Policies
+
+        job = replace(job, policies=Policies.read(os.fspath(policy)))
     found = inputs.find(os.fspath(path))
     if in_place and not dry_run and outputs.remove_leftovers(found):
         found = inputs.find(found.root.path)
@@ -88,6 +95,8 @@ def rewrite(
         tour.visit_exporters_first(found.sources, linkages, staging.stage)
         if not tour.files:
             raise found.nothing_found()
+        if job.policies and not any(file.confinement for file in tour.files):
+            raise job.policies.unused().within(found.root.path)
 
         result = RewriteResult(
             input=found.root.path,
@@ -182,6 +191,7 @@ class _Job:
     unsigned: bool
     dry_run: bool
     cache: Cache | None = None
+    policies: Policies | None = None
 
     def run(
         self, source: inputs.Source
@@ -189,15 +199,24 @@ class _Job:
         return inputs.examine(source, lambda data, code: self._rewrite(source.path, data, code))
 
     def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
+        terms = self.policies.terms_for(code.elf) if self.policies else None
         if self.cache:
             offsets = self.settings.module_exports
             names = imports_of(Elf(code.elf)).values() if offsets else ()
             imports = {name: offsets[name] for name in names if name in offsets}
-            return self.cache.through(path, data, imports, lambda: self._edit(path, data, code))
-        return self._edit(path, data, code)
+            cache = self.cache.given(terms) if terms else self.cache
+            return cache.through(path, data, imports, lambda: self._edit(path, data, code, terms))
+        return self._edit(path, data, code, terms)
 
-    def _edit(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
-        edited = engine.rewrite_elf(code.elf, self.settings)
+    def _edit(
+        self, path: str, data: bytes, code: Unwrapped, terms: Terms | None
+    ) -> tuple[FileRewrite, bytes | None]:
+        if terms:
+            from .confine.pipeline import confine_elf
+
+            edited = confine_elf(code.elf, terms, self.settings)
+        else:
+            edited = engine.rewrite_elf(code.elf, self.settings)
         must_change = bool(edited.refusals) or edited.output != code.elf
         signature = self._fate_of_signature(code, must_change)
         if edited.after.incomplete and not edited.refusals:
@@ -218,6 +237,7 @@ class _Job:
             after=edited.after,
             edits=edited.edits,
             refusals=edited.refusals,
+            confinement=edited.confinement,
         )
         return file, new_bytes
 

@@ -30,6 +30,7 @@ def parser() -> options.Parser:
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
+    add("--policy", metavar="PATH", type=options.path, help="confine modules: a file or directory")
     add_signing_options(parser)
     add("--cache", metavar="DIR", type=options.path, help="keep results there, and use them again")
     add("--report", metavar="FILE", type=options.path, help="record every edit, as JSON or .html")
@@ -73,6 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
             excerpts=is_html,
             jobs=arguments.jobs,
             progress=progress,
+            policy=arguments.policy,
         )
     if arguments.report is not None:
         outputs.write_document(

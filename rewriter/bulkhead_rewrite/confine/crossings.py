@@ -15,8 +15,7 @@ from . import gate_table
 from .module import Module, Place, Relocation
 
 RETURN_THUNK = "__x86_return_thunk"
-REGISTERS = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi")
-REGISTERS += tuple(f"r{number}" for number in range(8, 16))
+REGISTERS = tuple(f"r{n}" for n in ("ax", "cx", "dx", "bx", "sp", "bp", "si", "di", *range(8, 16)))
 
 _THUNKS = {f"__x86_indirect_thunk_{name}": n for n, name in enumerate(REGISTERS) if name != "rsp"}
 _RELATIVE = (elf.R_X86_64_PC32, elf.R_X86_64_PLT32)

@@ -123,6 +123,13 @@ def notes(result: RewriteResult) -> list[str]:
         for fate, note in SIGNATURE_NOTES.items()
         if fates[fate]
     ]
+    if confined := [file.confinement for file in result.files if file.confinement]:
+        lines.append(
+            f"Confined {counted(len(confined), 'module')}: "
+            f"{counted(sum(module.entries for module in confined), 'entry gate')}, "
+            f"{counted(sum(module.exits for module in confined), 'exit gate')} and "
+            f"{counted(sum(module.indirect_calls for module in confined), 'indirect call')}."
+        )
     if not result.gates and _tally(file.after for file in result.files)["intended"]:
         lines.append("Intended instructions were left as they are (--no-gates).")
     return lines

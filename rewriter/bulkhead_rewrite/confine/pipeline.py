@@ -1,0 +1,93 @@
+"""Confine one module: hold it against its policy, transform it, and rewrite the result."""
+
+from dataclasses import replace
+from functools import partial
+
+from .. import engine, note, policy
+from ..errors import InputError
+from ..findings import Confinement, Rewrite, Settings
+from ..formats.elf import Elf
+from ..program.host import imports_of
+from ..program.monitor import Unusable, wants_monitor
+from . import stubs
+from .boundary import Boundary, boundary_of
+from .crossings import find_crossings
+from .module import Module
+from .terms import Terms
+from .transform import transform
+
+# Steps that change both of the low bytes of a displacement.
+_PADDINGS = tuple(step * 17 * stubs.ENTRY_SIZE for step in range(32))
+_NAMES_SHOWN = 3
+
+
+def confine_elf(data: bytes, terms: Terms, settings: Settings) -> Rewrite:
+    _check_eligible(data, settings)
+    module = Module(data)
+    crossings = find_crossings(module)
+    if module.file.find(note.SECTION):  # a rewrite may have split an address that needs a stub
+        raise InputError("it is already rewritten; confine the module as it was built")
+    boundary = boundary_of(module, crossings)
+    sha256 = policy.module_hash(data)
+    _check_policy(sha256, boundary, terms)
+
+    inline = tuple(name for name in boundary.imports if name in terms.inline)
+    entries, exits = len(boundary.entries), len(boundary.imports) - len(inline)
+    summary = Confinement(module.name, sha256, entries, exits, inline, boundary.indirect_calls)
+    annotate = partial(note.add_note, settings=settings, edits=(), gates={}, policy=summary)
+    for padding in _PADDINGS:
+        confined = transform(module, crossings, inline, annotate, padding)
+        rewrite = engine.rewrite_elf(confined, settings)
+        if rewrite.refusals or _entries_keep_shape(rewrite.output, padding, entries):
+            _check_no_new_imports(confined, rewrite.output)
+            return replace(rewrite, confinement=summary)
+    raise InputError(
+        "cannot be confined: wherever its entry stubs go, one holds a sequence; "
+        "choose a smaller profile"
+    )
+
+
+def _check_eligible(data: bytes, settings: Settings) -> None:
+    try:
+        if not wants_monitor(Elf(data)):
+            raise InputError(
+                "not built for the monitor (its vermagic lacks bulkhead=1), so it cannot be "
+                "confined; build it against the companion kernel"
+            )
+    except Unusable as error:
+        raise InputError(str(error)) from None
+    for finding in engine.audit(data, settings).scan.findings:
+        if finding.kind == "intended":
+            raise InputError(
+                f"cannot be confined: {finding.symbol} executes {finding.pattern}, whose call to "
+                "the monitor would leave the compartment by no gate; load it unconfined"
+            )
+
+
+def _check_policy(sha256: str, boundary: Boundary, terms: Terms) -> None:
+    remedy = "update it with `policy generate`"
+    if terms.sha256 is None:
+        raise InputError(f"{terms.path} is bound to no build of {terms.module}; {remedy}")
+    if terms.sha256 != sha256:
+        raise InputError(f"{terms.path} is for another build of {terms.module}; {remedy}")
+    entries, imports = set(terms.entries), {*terms.exits, *terms.inline}
+    missing = [f"entry {entry.name}" for entry in boundary.entries if entry.name not in entries]
+    missing += [f"exit {name}" for name in boundary.imports if name not in imports]
+    if missing:
+        rest = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
+        raise InputError(f"{terms.path} lacks {', '.join(missing[:_NAMES_SHOWN])}{rest}; {remedy}")
+
+
+def _entries_keep_shape(output: bytes, start: int, count: int) -> bool:
+    file = Elf(output)
+    section = file.find(stubs.SECTION)
+    assert section
+    code, size = file.content(section), stubs.ENTRY_SIZE
+    starts = range(start, start + count * size, size)
+    return all(stubs.keeps_shape(code[offset : offset + size]) for offset in starts)
+
+
+def _check_no_new_imports(confined: bytes, output: bytes) -> None:
+    added = set(imports_of(Elf(output)).values()) - set(imports_of(Elf(confined)).values())
+    if added:
+        raise InputError(f"cannot be confined: its rewrite calls {min(added)} by no gate")
