@@ -1,8 +1,10 @@
 #!/bin/sh
 # build.sh DIR: build the companion kernel. Run again, it redoes only what changed.
 #
-#   DIR/bzImage, DIR/vmlinux, DIR/lib/modules/VERSION/   rewritten
-#   DIR/unrewritten/vmlinux, DIR/unrewritten/modules/    as they were linked
+#   DIR/bzImage, DIR/vmlinux, DIR/lib/modules/VERSION/   rewritten; confined, if in policies/
+#   DIR/unrewritten/vmlinux, DIR/unrewritten/modules/    as they were linked, with BTF for DWARF
+#   DIR/policies/                                        policies/, bound to these modules
+#   DIR/policy                                           for /etc/bulkhead/policy in the initramfs
 #
 # BULKHEAD_REWRITE names the rewriter; by default, the one that `make setup` installs.
 set -eu
@@ -21,7 +23,7 @@ out=$(realpath -m -- "$1")
 source=$out/source
 objects=$out/objects
 package=linux-source-6.1
-outputs="bzImage vmlinux lib unrewritten"
+outputs="bzImage vmlinux lib unrewritten policies policy"
 
 case $out in
 *[[:space:]:%]*) fail "$out: Kbuild cannot use a path with a space, : or %; choose another" ;;
@@ -128,13 +130,16 @@ dates_in() {
 	find "$1" -type f -printf '%T@ %p\n' | cksum
 }
 
+# The arguments are for find: where to look, and then what to leave out.
+contents_of() {
+	(cd "$checkout" && find "$@" -name __pycache__ -prune -o -type f -print0 |
+		LC_ALL=C sort -z | xargs -0 cksum | cksum)
+}
+
 compile() {
-	# Kbuild does not know what the rewriter is made of.
-	inputs=$(cd "$checkout" && {
-		echo "$rewriter"
-		find rewriter patterns gate-stubs -name __pycache__ -prune -o -type f -print0 |
-			LC_ALL=C sort -z | xargs -0 cksum
-	} | cksum)
+	# Kbuild does not know what the rewriter is made of. Policies have no bearing on vmlinux.
+	inputs="$rewriter $(contents_of rewriter patterns gate-stubs \
+		\( -name policy -o -name confine -o -name imports.toml -o -name objects.toml \) -prune -o)"
 	if ! is_current rewriter "$inputs"; then
 		rm -f "$objects/vmlinux"
 		finished rewriter "$inputs"
@@ -149,6 +154,21 @@ compile() {
 	finished objects "$inputs $(dates_in "$objects")"
 }
 
+# Keep a copy of each module without DWARF, and its types beside it as NAME.btf.
+describe() {
+	command -v pahole >/dev/null || fail "pahole: not found; run make setup"
+	# shellcheck disable=SC2016 # The inner shell expands these.
+	(cd "$objects" && xargs -r -n 8 -P "$(nproc)" sh -ec '
+		for module; do
+			copy=$0/$module
+			[ ! -f "$copy" ] || [ -z "$(find "$copy" -newer "$module")" ] || continue
+			mkdir -p "${copy%/*}"
+			pahole --btf_encode_detached="${copy%.ko}.btf" "$module"
+			strip --strip-debug -o "$copy.new" "$module"
+			mv "$copy.new" "$copy"
+		done' "$out/described" <modules.order) || fail "cannot make the modules' BTF; see above"
+}
+
 have_outputs() {
 	for output in $outputs; do
 		[ -e "$out/$output" ] || return 1
@@ -159,6 +179,8 @@ have_outputs() {
 publish() {
 	inputs=$(cd "$objects" && {
 		cat "$out/rewriter.sum"
+		contents_of rewriter patterns kernel-config -path 'kernel-config/*' \
+			! -path 'kernel-config/policies*' -prune -o
 		xargs cksum arch/x86/boot/bzImage vmlinux "$source/scripts/Makefile.modinst" <modules.order
 	} | cksum)
 	if is_current outputs "$inputs" && have_outputs; then
@@ -166,14 +188,27 @@ publish() {
 	fi
 	new=$out/new
 	rm -rf "$new" "$out/old" "$out/outputs.sum"
-	mkdir -p "$new/unrewritten/modules" "$out/old"
-	kbuild INSTALL_MOD_PATH="$new" modules_install
+	mkdir -p "$new/unrewritten/modules" "$new/policies" "$out/old" "$out/described"
+	describe
+	sed 'p; s/\.ko$/.btf/' "$objects/modules.order" |
+		(cd "$out/described" && xargs -r cp --parents -t "$new/unrewritten/modules")
+	bound=
+	if [ -n "$(find "$here" -path "$here/policies/*.policy")" ]; then
+		bound=$new/policies
+		"$rewriter" policy generate "$new/unrewritten/modules" -o "$bound" \
+			--from "$here/policies" --only-stored >/dev/null
+	fi
+	kbuild INSTALL_MOD_PATH="$new" INSTALL_MOD_STRIP=1 BULKHEAD_POLICY="$bound" modules_install
+	installed=$new/lib/modules/$(cat "$objects/include/config/kernel.release")
 	# Without depmod, Kbuild only warns.
-	[ -f "$new/lib/modules/$(cat "$objects/include/config/kernel.release")/modules.dep" ] ||
-		fail "depmod made no modules.dep; install kmod"
+	[ -f "$installed/modules.dep" ] || fail "depmod made no modules.dep; install kmod"
+	if [ -n "$bound" ]; then
+		"$rewriter" policy compile "$bound" --modules "$installed" -o "$new/policy"
+	else
+		echo "bulkhead-policy 1" >"$new/policy"
+	fi
 	cp "$objects/arch/x86/boot/bzImage" "$objects/vmlinux" "$new"
 	cp "$objects/vmlinux.unrewritten" "$new/unrewritten/vmlinux"
-	(cd "$objects" && xargs -r cp --parents -t "$new/unrewritten/modules" <modules.order)
 
 	trap '' HUP INT TERM
 	for output in $outputs; do
@@ -190,4 +225,4 @@ apply
 configure
 compile
 publish
-echo "$out/bzImage and $out/lib/modules are up to date"
+echo "$out/bzImage, $out/lib/modules and $out/policy are up to date"

@@ -30,11 +30,22 @@ def _tree() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version="")
     commands = root.add_subparsers()
     for name, command in COMMANDS.items():
-        parser = command.parser()
-        for action in parser._actions:
-            _hint(action)
-        commands.add_parser(name, parents=[parser], add_help=False, help=command.SUMMARY)
+        if subcommands := getattr(command, "SUBCOMMANDS", None):
+            inner = commands.add_parser(name, help=command.SUMMARY).add_subparsers()
+            for word, make in subcommands.items():
+                parser = make()
+                _add(inner, word, parser, parser.description)
+        else:
+            _add(commands, name, command.parser(), command.SUMMARY)
     return root
+
+
+def _add(
+    commands: argparse._SubParsersAction, name: str, parser: argparse.ArgumentParser, summary: str
+) -> None:
+    for action in parser._actions:
+        _hint(action)
+    commands.add_parser(name, parents=[parser], add_help=False, help=summary)
 
 
 def _hint(action: argparse.Action) -> None:

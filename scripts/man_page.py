@@ -31,15 +31,23 @@ def render() -> str:
     lines = [f'.TH {_text(PROGRAM.upper())} 1 "" "{PROGRAM} {__version__}"', ".nh", ".ad l"]
     lines += [".SH NAME", _text(f"{PROGRAM} - remove privileged byte sequences from Linux kernels")]
     lines += [".SH SYNOPSIS", ".nf"]
-    lines += [_synopsis(name, command.parser()) for name, command in COMMANDS.items()]
+    parsers = dict(_parsers())
+    lines += [_synopsis(name, parser) for name, parser in parsers.items()]
     lines += [".fi", ".SH DESCRIPTION", _text(_DESCRIPTION), ".SH COMMANDS"]
-    for name, command in COMMANDS.items():
-        lines += _command(name, command.parser())
+    for name, parser in parsers.items():
+        lines += _command(name, parser)
     for heading, entries in (("EXIT STATUS", _EXIT_STATUS), ("ENVIRONMENT", _ENVIRONMENT)):
         lines.append(f".SH {heading}")
         lines += [_entry(_bold(term), meaning) for term, meaning in entries.items()]
     lines += [".SH SEE ALSO", "The pages under docs/ in the source distribution."]
     return "\n".join(lines) + "\n"
+
+
+def _parsers() -> Iterator[tuple[str, argparse.ArgumentParser]]:
+    for name, command in COMMANDS.items():
+        yield name, command.parser()
+        for inner, make in getattr(command, "SUBCOMMANDS", {}).items():
+            yield f"{name} {inner}", make()
 
 
 def _synopsis(name: str, parser: argparse.ArgumentParser) -> str:

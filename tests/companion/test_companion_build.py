@@ -19,7 +19,7 @@ from support.process import run
 
 PACKAGE = "linux-source-6.1"
 PATCHES = sorted((CHECKOUT / "kernel-config/patches").glob("*.patch"))
-OUTPUTS = ("bzImage", "vmlinux", "lib", "unrewritten")
+OUTPUTS = ("bzImage", "vmlinux", "lib", "unrewritten", "policies", "policy")
 SIGNED = b"~Module signature appended~\n"
 
 # As much of Kbuild as build.sh relies on. Each step that does work says so in $(STEPS).
@@ -76,6 +76,8 @@ class StandIn:
                 "patterns/allow.toml": "",
                 "rewriter/engine.py": "",
                 ".venv/bin/bulkhead-rewrite": '#!/bin/sh\ntr a-z A-Z <"$1" >"$2"\n',
+                "bin/pahole": '#!/bin/sh\ncp "$2" "${1#*=}"\n',
+                "bin/strip": '#!/bin/sh\ncp "$4" "$3"\n',
                 "bin/apt-get": f"#!/bin/sh\necho fetch >>$STEPS\ncp {root}/source.deb .\n",
             },
         )

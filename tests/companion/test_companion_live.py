@@ -20,7 +20,8 @@ def breaches(boot: dict) -> set[tuple[str, str]]:
 
 @pytest.mark.parametrize("boots", [1, pytest.param(20, marks=pytest.mark.accept)])
 def test_only_the_monitor_holds_sequences_and_all_is_keyed(boots):
-    report = boot_test(companion.bzimage(), "--modules", companion.modules(), "--boots", boots)
+    options = "--modules", companion.modules(), "--policy", companion.policy(), "--boots", boots
+    report = boot_test(companion.bzimage(), *options)
     assert (report["cpu"], len(report["boots"])) == ("max", boots)
     for boot in report["boots"]:
         assert live(boot, in_monitor=False) == []

@@ -2,27 +2,31 @@
 
 The first use in a test run builds it. If BULKHEAD_KERNEL names a directory, that is used as it is:
 
-    mkdir DIR && cp -a build/kernel/{bzImage,vmlinux,lib,unrewritten} DIR
+    mkdir DIR && cp -a build/kernel/{bzImage,vmlinux,lib,unrewritten,policies,policy} DIR
 """
 
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from bulkhead_verify import guest
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
 from bulkhead_verify.modules import Module, ModuleTree
 from support import kbuild
-from support.cache import BUILD, CHECKOUT, locked
+from support.cache import BUILD, CHECKOUT, filled, locked
 from support.installed import COMMAND
 from support.process import run
 
 BUILD_SCRIPT = CHECKOUT / "kernel-config/build.sh"
+STORED_POLICIES = CHECKOUT / "kernel-config/policies"
 
 
 def outputs() -> Path:
@@ -41,7 +45,7 @@ def bzimage() -> Path:
 
 
 def modules() -> Path:
-    """lib/modules/VERSION, rewritten and signed."""
+    """lib/modules/VERSION, rewritten and signed. Those with a stored policy are confined."""
     (directory,) = (outputs() / "lib/modules").iterdir()
     return directory
 
@@ -57,8 +61,34 @@ def original_vmlinux() -> Path:
 
 
 def original_modules() -> Path:
-    """The modules as the linker left them, laid out like modules() / "kernel"."""
+    """The modules as linked, laid out like modules() / "kernel". NAME.btf stands for DWARF."""
     return outputs() / "unrewritten/modules"
+
+
+def unconfined_modules() -> Path:
+    """The same rewritten and signed, with none confined. For `boot(tree=..., policy=None)`."""
+    digest = hashlib.sha256()
+    for path in (vmlinux(), *sorted(original_modules().rglob("*.ko"))):
+        digest.update(path.read_bytes())
+
+    def fill(directory: Path) -> None:
+        tree = directory / "kernel"
+        shutil.copytree(original_modules(), tree)
+        run(COMMAND, "rewrite", tree, "--in-place", "--unsigned", "--kernel", vmlinux())
+        for module in tree.rglob("*.ko"):
+            sign(module)
+
+    return filled(BUILD / "unconfined" / digest.hexdigest()[:16], fill) / "kernel"
+
+
+def policies() -> Path:
+    """The stored policies, bound to original_modules()."""
+    return outputs() / "policies"
+
+
+def policy() -> Path:
+    """The same compiled, as the kernel reads them."""
+    return outputs() / "policy"
 
 
 def objects() -> Path:
@@ -74,12 +104,61 @@ def make_external(directory: Path, *arguments: str) -> str:
         return kbuild.make(tree, f"M={directory}", f"BULKHEAD_REWRITE={COMMAND}", *arguments)
 
 
-def build_module(source: Path, directory: Path) -> Path:
+def build_module(source: Path, directory: Path, *arguments: str) -> Path:
     """Build a copy of `source` in the new `directory`. Return its one .ko, as it was linked."""
     shutil.copytree(source, directory)
-    make_external(directory, "modules")
+    make_external(directory, *arguments, "modules")
     (module,) = directory.glob("*.ko")
     return module
+
+
+@dataclass(frozen=True)
+class Confined:
+    """For `boot(modules=confined.modules, policy=confined.policy)`."""
+
+    modules: tuple[Path, ...]
+    policies: Path  # bound, for these modules alone
+    policy: Path  # compiled, for the kernel's own modules too
+
+
+def confine(
+    linked: Iterable[Path], directory: Path, stored: Path | Mapping[str, str] | None = None
+) -> Confined:
+    """Confine, rewrite and sign copies of some modules in the new `directory`.
+
+    Each is from original_modules(), or from `build_module(..., "CFLAGS_MODULE=-g")`. `stored` is
+    what `policy generate --from` takes, or the rules of each module by its name.
+    """
+    originals, bound, tree = (directory / name for name in ("linked", "policies", "modules"))
+    originals.mkdir(parents=True)
+    for module in linked:
+        copy, types = originals / module.name, module.with_suffix(".btf")
+        if types.exists():
+            shutil.copy(types, originals)
+        else:
+            run("pahole", f"--btf_encode_detached={copy.with_suffix('.btf')}", module)
+        run("strip", "--strip-debug", "-o", copy, module)
+    if stored and isinstance(stored, Mapping):
+        rules, stored = stored, directory / "stored"
+        stored.mkdir()
+        for name, text in rules.items():
+            (stored / f"{name}.policy").write_text(f"policy-format 1\n{text}\n")
+    keep = ("--from", stored) if stored else ()
+    run(COMMAND, "policy", "generate", originals, "-o", bound, *keep)
+    host = "--kernel", vmlinux(), "--modules", modules()
+    run(COMMAND, "rewrite", originals, "-o", tree, "--unsigned", "--policy", bound, *host)
+    confined = tuple(sorted(tree.glob("*.ko")))
+    for module in confined:
+        sign(module)
+    ours = [policies()] if any(policies().iterdir()) else []
+    both = *ours, bound, "--modules", modules(), "--modules", tree
+    run(COMMAND, "policy", "compile", *both, "-o", directory / "policy")
+    return Confined(confined, bound, directory / "policy")
+
+
+def sign(module: Path) -> None:
+    key = objects() / "certs/signing_key"
+    run(objects() / "scripts/sign-file", "sha256", f"{key}.pem", f"{key}.x509", module)
 
 
 def module_names() -> list[str]:
@@ -93,6 +172,8 @@ def boot(
     modules: Iterable[str | Path] = (),
     files: Mapping[str, bytes | Path] | None = None,
     programs: Iterable[Path] = (),
+    policy: bytes | Path | Literal["built"] | None = "built",
+    tree: Path | None = None,
     cpu: str = "max",
     cpus: int = 2,
     memory_mib: int = Machine.memory_mib,
@@ -104,9 +185,13 @@ def boot(
     `modules` are names from the kernel's tree, or paths of other .ko files. Each is stored as
     /modules/NAME.ko with all that it depends on, and `guest.check("load NAME")` loads them.
     `files` are by their path in the guest. `programs` go to /bin, with their libraries.
+    `policy` is a compiled one, by default the build's. `tree` stands in for the kernel's modules.
     """
     initramfs = Initramfs()
-    _add_modules(initramfs, list(modules))
+    _add_modules(initramfs, list(modules), tree)
+    if policy is not None:
+        compiled = outputs() / "policy" if policy == "built" else policy
+        initramfs.add_policy(compiled.read_bytes() if isinstance(compiled, Path) else compiled)
     for path, content in (files or {}).items():
         initramfs.add_file(path, content.read_bytes() if isinstance(content, Path) else content)
     for program in programs:
@@ -124,8 +209,8 @@ def status(running: guest.Guest) -> dict[str, str]:
     return {name: value for name, _, value in (line.partition(": ") for line in lines)}
 
 
-def _add_modules(initramfs: Initramfs, wanted: Sequence[str | Path]) -> None:
-    tree = ModuleTree(modules())
+def _add_modules(initramfs: Initramfs, wanted: Sequence[str | Path], other: Path | None) -> None:
+    tree = ModuleTree(modules(), *([other] if other else []))
     external = {Module.read(path).name: path for path in wanted if isinstance(path, Path)}
     tree.paths |= external
     initramfs.add_modules(tree, [*(name for name in wanted if isinstance(name, str)), *external])

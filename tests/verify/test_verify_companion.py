@@ -1,7 +1,6 @@
 """The rewriter and `verify` on the companion kernel as it is built."""
 
 import re
-import shutil
 
 import pytest
 from test_verify_monitor import patched, rejection, rewrite
@@ -28,8 +27,8 @@ def test_the_image_passes(verify):
     assert status == 0 and "7  in the monitor" in report, report
 
 
-def test_the_modules_pass(tmp_path):
-    installed = shutil.copytree(companion.modules() / "kernel", tmp_path / "kernel")
+def test_the_modules_pass():
+    installed = companion.unconfined_modules()
     report = bulkhead("verify", companion.original_modules(), installed, status=0).stdout
     assert "Sequences left: 0" in report
 

@@ -31,6 +31,10 @@ class Initramfs:
         for library in host.libraries(executable):
             self.add_file(str(library), library.read_bytes())
 
+    def add_policy(self, policy: bytes) -> None:
+        """What `policy compile` made. The companion kernel reads it before init runs."""
+        self.add_file("/etc/bulkhead/policy", policy)
+
     def add_modules(self, tree: ModuleTree, names: Iterable[str]) -> None:
         """Let the guest say `load NAME` for each of these modules.
 

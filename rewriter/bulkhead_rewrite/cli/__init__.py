@@ -15,7 +15,18 @@ from types import FrameType
 
 from ..errors import InputError
 from ..version import __version__
-from . import audit, boot_test, explain, install_hook, pins, rewrite, run_hook, terminal, verify
+from . import (
+    audit,
+    boot_test,
+    explain,
+    install_hook,
+    pins,
+    policy,
+    rewrite,
+    run_hook,
+    terminal,
+    verify,
+)
 from .options import EXIT_STATUS, PROGRAM, Parser
 
 COMMANDS = {
@@ -24,6 +35,7 @@ COMMANDS = {
     "verify": verify,
     "explain": explain,
     "boot-test": boot_test,
+    "policy": policy,
     "install-hook": install_hook,
     "run-hook": run_hook,
 }

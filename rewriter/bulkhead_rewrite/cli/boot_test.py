@@ -45,6 +45,7 @@ def parser() -> options.Parser:
         help="load the modules under DIR; may be repeated",
     )
     parser.add_list("--load", "MODULE", "load only these, and what they depend on")
+    add("--policy", metavar="FILE", type=options.path, help="compiled, for confined modules")
     add("--cpu", metavar="MODEL", help="QEMU's (default: Skylake-Server; max for a PKS monitor)")
     add("--append", metavar="TEXT", default="", help="add to the kernel's command line")
     add("--memory", metavar="MIB", type=count, help="(default: 1024, and room for the modules)")
@@ -66,7 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     try:
         directories = [Path(directory) for directory in arguments.modules]
-        subject = Subject.read(Path(arguments.kernel), directories, arguments.load)
+        policy = Path(arguments.policy) if arguments.policy else None
+        subject = Subject.read(Path(arguments.kernel), directories, arguments.load, policy)
         memory = arguments.memory or boot_test.memory_for(subject)
         cpu = boot_test.cpu_for(subject) if arguments.cpu is None else arguments.cpu
         result = boot_test.boot_test(

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..errors import InputError
+
 FORMAT, VERSION = "policy-format", 1
 SUFFIX = ".policy"
-ACTIONS = ("log", "kill", "halt")
 REGISTER_ARGUMENTS = 6
 MOST_STACK_WORDS = 32
 WHOLE = 1 << 30  # the length of `all`: more than any object has
@@ -40,6 +41,19 @@ class Clause(Rule):
     numbers: tuple[int, ...] = ()
     type: str = ""
 
+    @property
+    def subject(self) -> tuple[str, int | str]:
+        """Two clauses with one subject say the same kind of thing about the same argument."""
+        return self.kind.removesuffix("-sized"), self.argument
+
+    @property
+    def is_bound(self) -> bool:
+        return isinstance(self.argument, int) and (self.kind != "range" or bool(self.type))
+
+    @property
+    def fits(self) -> bool:
+        return not self.type or all(number in INTEGERS[self.type] for number in self.numbers)
+
     def __str__(self) -> str:
         words = (self.kind, self.argument, self.type, *self.numbers)
         return " ".join(str(word) for word in words if word != "")
@@ -68,12 +82,12 @@ class Write(Rule):
     length: int = 0
     field: str = ""
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
     def covers(self, other: "Write") -> bool:
-        return (
-            self.target == other.target
-            and self.offset <= other.offset
-            and 0 < other.length <= self.offset + self.length - other.offset
-        )
+        return self.target == other.target and self.offset <= other.offset < other.end <= self.end
 
     def __str__(self) -> str:
         extent = "all" if self.length == WHOLE else f"{self.offset} {self.length}"
@@ -99,6 +113,9 @@ class Policy:
     path: str = field(default="", compare=False)
     # By the keyword of a setting; under "", the comments that end the file.
     remarks: Mapping[str, Remarks] = field(default_factory=dict, compare=False)
+
+    def error(self, rule: Rule, problem: str) -> InputError:
+        return InputError(f"line {rule.remarks.line}: {problem}", self.path)
 
 
 def module_name(name: str) -> str:

@@ -33,7 +33,7 @@ def has_offsets(target: str) -> bool:
 
 def why_forbidden(write: Write) -> str | None:
     if write.target in _CREDENTIALS:
-        is_count = write.offset + write.length <= _REFERENCE_COUNT
+        is_count = write.end <= _REFERENCE_COUNT
         return None if is_count else "it is a credential, beyond its reference count"
     return next((why for name, why in _FORBIDDEN.items() if re.fullmatch(name, write.target)), None)
 

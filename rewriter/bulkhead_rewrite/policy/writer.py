@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from ..errors import InputError
 from ..inputs import blaming
 from ..outputs import Output
+from . import imports
 from .model import FORMAT, VERSION, Gate, Named, Policy, Remarks
-from .reader import NOTE
+from .reader import NOTE, load
 
 INDENT = "    "
 
@@ -36,6 +38,29 @@ def save(policies: Iterable[Policy]) -> None:
                 if not os.path.isfile(policy.path) or Path(policy.path).read_bytes() != data:
                     Path(output.staging_name(policy.path)).write_bytes(data)
         output.commit()
+
+
+def check_replaceable(policy: Policy, source: Policy | None) -> None:
+    """Refuse to write `policy` over rules that it was not made from."""
+    if not os.path.exists(policy.path) or (source and os.path.samefile(source.path, policy.path)):
+        return
+    old = load(policy.path)
+    # What `--from` once bound may be bound again; the stored policy is then the one that counts.
+    if not old.sha256 or (not source and _is_edited(old)):
+        problem = "its rules would be lost; keep them with --from, or remove the file"
+        raise InputError(problem, policy.path)
+
+
+def _is_edited(policy: Policy) -> bool:
+    gates = (*policy.entries.items(), *policy.exits.items())
+    return bool(
+        (policy.action, policy.sealed) != (Policy.action, Policy.sealed)
+        or (policy.calls or policy.writes or policy.frees)
+        or any(
+            [c.subject for c in gate.clauses] != [c.subject for c in imports.clauses(name, None)]
+            for name, gate in gates
+        )
+    )
 
 
 def _settings(policy: Policy) -> Iterator[str]:

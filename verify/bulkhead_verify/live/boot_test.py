@@ -37,6 +37,8 @@ def boot_test(
 ) -> BootTest:
     initramfs = Initramfs()
     initramfs.add_unpacked(subject.modules, subject.tree.built_in)
+    if subject.policy:
+        initramfs.add_policy(subject.policy)
     if "minix" in subject.tree.built_in or any(m.name == "minix" for m in subject.modules):
         with suppress(SetupError):  # Debian's busybox lacks it. The step says what it missed.
             initramfs.add_program(host.program("mkfs.minix"))

@@ -21,10 +21,16 @@ class Subject:
     """In load order."""
     monitor: Layout | None
     """As linked, if the kernel has the PKS monitor."""
+    policy: bytes | None = None
+    """Compiled, for the modules that are confined."""
 
     @classmethod
     def read(
-        cls, kernel: Path, directories: Sequence[Path] = (), names: Sequence[str] = ()
+        cls,
+        kernel: Path,
+        directories: Sequence[Path] = (),
+        names: Sequence[str] = (),
+        policy: Path | None = None,
     ) -> "Subject":
         """Without `names`, every module in `directories` is to be loaded."""
         try:
@@ -42,12 +48,25 @@ class Subject:
             modules = tree.with_dependencies(names or tree.paths, soft=True)
         except SetupError as error:
             raise BadInput(f"{error}; add the directory that holds it with --modules") from None
-        return cls(kernel, linked, tree, tuple(modules), monitor)
+        if policy and not monitor:
+            raise BadInput(f"{kernel}: has no monitor to enforce a policy; give the companion's")
+        compiled = _read_policy(policy) if policy else None
+        return cls(kernel, linked, tree, tuple(modules), monitor, compiled)
 
     @property
     def files(self) -> list[Path]:
         """All that the static audit has to cover."""
         return [self.kernel, *(self.tree.paths[module.name] for module in self.modules)]
+
+
+def _read_policy(path: Path) -> bytes:
+    try:
+        policy = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}; give what `policy compile` wrote") from None
+    if not policy.startswith(b"bulkhead-policy "):
+        raise BadInput(f"{path}: not a compiled policy; give what `policy compile` wrote")
+    return policy
 
 
 def _read_image(kernel: Path) -> tuple[range, Layout | None]:

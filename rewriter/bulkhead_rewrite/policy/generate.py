@@ -1,0 +1,167 @@
+"""Binding a policy to a module: its boundary and hash, and whatever a stored policy adds."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ..confine.boundary import Boundary, Entry, find_boundary
+from ..errors import InputError
+from ..formats import elf
+from ..formats.btf import Btf
+from ..inputs import blaming
+from . import callbacks, fields, imports
+from .groups import groups
+from .identity import module_hash
+from .model import MOST_STACK_WORDS, SUFFIX, Clause, Gate, Named, Policy, Write
+from .modules import Module
+from .prototypes import Prototype, prototype
+
+# Copying a word too many costs little, and one too few gives the function a wrong argument.
+UNKNOWN_STACK_WORDS = 8
+_MOST_PLACES = 4
+_HOW = {"export": "exported", "init": "runs at load", "exit": "runs at unload"}
+
+
+def generate(
+    modules: Mapping[str, Module], stored: Mapping[str, Policy], base: Btf | None, directory: str
+) -> list[Policy]:
+    """A policy for each module, with its `path` in `directory`. Nothing is written."""
+    policies = []
+    for name, group in groups(modules).items():
+        module, earlier = modules[name], stored.get(name, Policy(name))
+        module.require_unconfined()
+        with blaming(module.path):
+            bound = _bind(module, module.btf(base), earlier)
+        path = os.path.join(directory, os.path.basename(earlier.path) or name + SUFFIX)
+        policies.append(replace(bound, group=earlier.group or group, path=path))
+    return policies
+
+
+def bind_write(write: Write, types: Btf, policy: Policy) -> Write:
+    if not write.field:
+        return write
+    if not (field := fields.by_name(types, write.field)):
+        problem = f"the BTF of {policy.module} has no {write.field}; correct or remove the rule"
+        raise policy.error(write, problem)
+    return replace(write, offset=field.offset, length=field.length)
+
+
+def _bind(module: Module, types: Btf, stored: Policy) -> Policy:
+    boundary = find_boundary(module.file.data)
+    _check_nothing_is_lost(stored, boundary, types)
+    members = callbacks.members(module.file, boundary, types)
+    aliases = _aliases(module.file)
+    entries = {}
+    for entry in boundary.entries:
+        function = entry.name.partition("#")[0]
+        names = [function, *aliases.get(function, ())]
+        name = next((name for name in names if types.prototypes(name)), function)
+        found = [prototype(types, function, each) for each in types.prototypes(name)]
+        entries[entry.name] = _entry(entry, found, members, stored)
+    inline = {
+        name: stored.inline.get(name, Named(name))
+        for name in boundary.imports
+        if name in stored.inline or (name not in stored.exits and imports.is_inline(name))
+    }
+    return replace(
+        stored,
+        sha256=module_hash(module.file.data),
+        entries=entries,
+        exits={name: _exit(name, types, stored) for name in boundary.imports if name not in inline},
+        inline=inline,
+        writes=tuple(dict.fromkeys(bind_write(write, types, stored) for write in stored.writes)),
+    )
+
+
+def _check_nothing_is_lost(stored: Policy, boundary: Boundary, types: Btf) -> None:
+    """A check must not vanish just because its function was renamed or misspelt."""
+    entries = {entry.name for entry in boundary.entries}
+    lost = [gate for name, gate in stored.entries.items() if name not in entries and gate.clauses]
+    lost += [
+        gate
+        for name, gate in stored.exits.items()
+        if name not in boundary.imports and set(gate.clauses) - set(imports.clauses(name, types))
+    ]
+    if lost:
+        problem = f"{stored.module} has no gate {lost[0].name}; move its clauses or remove them"
+        raise stored.error(lost[0], problem)
+
+
+def _aliases(file: elf.Elf) -> dict[str, list[str]]:
+    """BTF knows init_module, for one, by the name that it has in the source."""
+    by_place: dict[tuple[int, int], list[str]] = {}
+    for name, info, _, section, value, _ in file.symbols.tolist():
+        if info & 15 == elf.STT_FUNC:
+            by_place.setdefault((section, value), []).append(elf.string_at(file.symbol_names, name))
+    return {name: names for names in by_place.values() for name in names}
+
+
+def _entry(
+    entry: Entry, found: list[Prototype], members: Mapping[tuple[str, int], str], stored: Policy
+) -> Gate:
+    gate = stored.entries.get(entry.name, Gate(entry.name))
+    unknown = UNKNOWN_STACK_WORDS if gate.stack_words is None else 0
+    words = max(gate.stack_words or 0, max((each.stack_words for each in found), default=unknown))
+    if words > MOST_STACK_WORDS:
+        raise InputError(
+            f"{entry.name} takes {words} words on the stack, and a gate copies at most "
+            f"{MOST_STACK_WORDS}; leave this module unconfined"
+        )
+    places = list(dict.fromkeys(_places(entry, members)))
+    if len(places) > _MOST_PLACES:
+        places[_MOST_PLACES - 1 :] = [f"and {len(places) - _MOST_PLACES + 1} more"]
+    notes = (*(sorted({each.text for each in found}) or ["BTF has no prototype"]), *places)
+    return replace(
+        gate,
+        clauses=tuple(_entry_clause(clause, found, stored) for clause in gate.clauses),
+        stack_words=words if words or not found else None,
+        remarks=replace(gate.remarks, notes=notes),
+    )
+
+
+def _places(entry: Entry, members: Mapping[tuple[str, int], str]) -> Iterator[str]:
+    for taken in entry.taken:
+        if taken.how == "code":
+            yield f"handed out by {taken.symbol}"
+        elif taken.how != "data":
+            yield _HOW[taken.how]
+        elif member := members.get((taken.symbol, taken.offset)):
+            yield f"{member} in {taken.symbol}"
+        else:
+            yield f"in {taken.symbol}+{taken.offset}"
+
+
+def _entry_clause(clause: Clause, found: list[Prototype], stored: Policy) -> Clause:
+    needs_type = clause.kind == "range" and not clause.type
+    matches = {
+        argument
+        for each in found
+        for argument in each.arguments
+        if clause.argument in (argument.name, argument.register)
+    }
+    if len(matches) != 1:
+        if isinstance(clause.argument, int) and not needs_type:
+            return clause
+        known = found[0].text if found else "BTF has no prototype"
+        problem = f"cannot tell argument {clause.argument} ({known}); give its number and type"
+        raise stored.error(clause, problem)
+    (argument,) = matches
+    if argument.register is None or (needs_type and not argument.integer):
+        problem = f"{argument.name} is no integer or pointer in a register; remove the clause"
+        raise stored.error(clause, problem)
+    bound = replace(
+        clause,
+        argument=argument.register,
+        type=argument.integer if needs_type else clause.type,
+        remarks=replace(clause.remarks, notes=(argument.name,)),
+    )
+    if not bound.fits:
+        raise stored.error(clause, f"{argument.name} is a {bound.type}; keep the range within it")
+    return bound
+
+
+def _exit(name: str, types: Btf, stored: Policy) -> Gate:
+    gate = stored.exits.get(name, Gate(name))
+    settled = {clause.subject for clause in gate.clauses}
+    added = (clause for clause in imports.clauses(name, types) if clause.subject not in settled)
+    return replace(gate, clauses=(*gate.clauses, *added))

@@ -1,0 +1,41 @@
+"""What patterns/imports.toml knows about the kernel's exported functions."""
+
+from functools import cache
+from typing import Any
+
+from ..formats.btf import Btf
+from ..patterns import load_data
+from .model import Clause
+
+
+def is_listed(name: str) -> bool:
+    return name in _entries()
+
+
+def is_inline(name: str) -> bool:
+    return bool(_entries().get(name, {}).get("inline"))
+
+
+def clauses(name: str, types: Btf | None) -> tuple[Clause, ...]:
+    return tuple(_clause(text, types) for text in _entries().get(name, {}).get("clauses", ()))
+
+
+@cache
+def _entries() -> dict[str, dict[str, Any]]:
+    listed = load_data("imports.toml")["imports"]
+    return {name: entry for entry in listed for name in entry["names"].split()}
+
+
+def _clause(text: str, types: Btf | None) -> Clause:
+    kind, argument, *words = text.split()
+    integer = words.pop(0) if kind == "range" else ""
+    return Clause(kind, int(argument), tuple(_number(word, types) for word in words), integer)
+
+
+def _number(word: str, types: Btf | None) -> int:
+    if not word.startswith("sizeof("):
+        return int(word)
+    # A module that only passes the pointer on may never have seen the type. The first byte
+    # still says whose object it is.
+    number = types.structure(word[len("sizeof(") : -1]) if types else None
+    return types.size(number) if types and number else 1

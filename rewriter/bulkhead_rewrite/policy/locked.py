@@ -1,0 +1,83 @@
+"""The locked policy, which the kernel reads once at boot. docs/policies.md gives the format."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+
+from ..confine.gate_table import Kind, read_gates
+from ..errors import InputError
+from ..inputs import blaming
+from . import targets
+from .model import Policy, Write
+from .modules import Module
+
+HEADER = "bulkhead-policy 1"
+PATH_IN_INITRAMFS = "/etc/bulkhead/policy"
+_BIND = "run `policy generate --from` to bind it"
+
+
+def compile_policies(policies: Mapping[str, Policy], modules: Mapping[str, Module]) -> str:
+    for name, module in modules.items():
+        if module.is_confined and name not in policies:
+            raise InputError("it is confined and would not load; add its policy", module.path)
+    numbers: dict[str, int] = {}
+    lines = [HEADER]
+    for name, policy in sorted(policies.items()):
+        if not policy.sha256:
+            raise InputError(f"it has no sha256; {_BIND}", policy.path)
+        if name not in modules:
+            raise InputError(f"--modules has no {name}; add it, or remove this file", policy.path)
+        group = numbers.setdefault(policy.group or name, len(numbers) + 1)
+        digest = hashlib.sha256(modules[name].file.data).hexdigest()
+        lines.append(f"module {name} {digest} {group} {policy.action} {policy.sealed:d}")
+        lines += _gates(policy, modules[name])
+        lines += _grants(policy)
+    return "\n".join(lines) + "\n"
+
+
+def merged(writes: Iterable[Write]) -> list[Write]:
+    """Sorted, with ranges that touch or overlap made one."""
+    result: list[Write] = []
+    for target, offset, length in sorted((w.target, w.offset, w.length) for w in writes):
+        end = offset + length
+        if result and result[-1].target == target and offset <= result[-1].end:
+            last = result.pop()
+            offset, end = last.offset, max(end, last.end)
+        result.append(Write(target, offset, end - offset))
+    return result
+
+
+def _gates(policy: Policy, module: Module) -> Iterator[str]:
+    with blaming(module.path):
+        rows = read_gates(module.file.data)
+    if rows is None:
+        raise InputError("it is not confined; give what `rewrite --policy` wrote", module.path)
+    for kind, name in rows:
+        keyword = kind.name.lower()
+        if not (gate := (policy.entries if kind == Kind.ENTRY else policy.exits).get(name)):
+            problem = f"it lacks the {keyword} {name}; confine {module.path} again with it"
+            raise InputError(problem, policy.path)
+        yield f"entry {name} {gate.stack_words or 0}" if kind == Kind.ENTRY else f"exit {name}"
+        for clause in gate.clauses:
+            if not clause.is_bound:
+                raise policy.error(clause, f"this clause needs the module's BTF; {_BIND}")
+            yield str(clause)
+    present = set(rows)
+    for kind, gates in ((Kind.ENTRY, policy.entries), (Kind.EXIT, policy.exits)):
+        for name, gate in gates.items():
+            if gate.clauses and (kind, name) not in present:
+                problem = f"{module.path} has no gate to check {name} at; confine it again"
+                raise policy.error(gate, problem)
+
+
+def _grants(policy: Policy) -> Iterator[str]:
+    for write in policy.writes:
+        if not write.length:
+            raise policy.error(write, f"{write.field} has no offset yet; {_BIND}")
+        if why := targets.why_forbidden(write):
+            raise policy.error(write, f"nothing may write {write.target}: {why}; remove the rule")
+    for name, rule in policy.frees.items():
+        if why := targets.why_not_freed(name):
+            raise policy.error(rule, f"nothing may free {name}: {why}; remove the rule")
+    yield from (f"call {name}" for name in sorted(policy.calls))
+    yield from (f"write {w.target} {w.offset} {w.length}" for w in merged(policy.writes))
+    yield from (f"free {name}" for name in sorted(policy.frees))

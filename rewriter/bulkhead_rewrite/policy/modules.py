@@ -1,0 +1,104 @@
+"""The module files that policies are about, and their BTF."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..confine import gate_table
+from ..errors import InputError
+from ..formats import btf, elf
+from ..formats.btf import Btf
+from ..formats.elf import Elf
+from ..inputs import blaming, find
+from ..program.modinfo import modinfo
+from .identity import unpacked
+from .model import module_name
+
+_SUFFIX = re.compile(r"\.ko(\.gz|\.xz|\.zst)?$")
+
+
+@dataclass(frozen=True)
+class Module:
+    path: str
+    file: Elf  # without compression and signature
+
+    @classmethod
+    def read(cls, path: str) -> "Module":
+        with blaming(path):
+            file = Elf(unpacked(Path(path).read_bytes()))
+            if file.type != elf.ET_REL or not file.find(".modinfo"):
+                raise InputError("not a kernel module; give a .ko file or a directory of them")
+        return cls(path, file)
+
+    @cached_property
+    def name(self) -> str:
+        in_path = _SUFFIX.sub("", os.path.basename(self.path))
+        name = module_name(modinfo(self.file).get("name", in_path))
+        if not re.fullmatch(r"\w{1,55}", name, re.ASCII):  # it becomes the name of a file
+            raise InputError(f"{name!r} is no name for a module; build it again", self.path)
+        return name
+
+    @property
+    def depends(self) -> list[str]:
+        """What depmod puts in modules.dep, less the indirect ones."""
+        names = modinfo(self.file).get("depends", "").split(",")
+        return [module_name(name) for name in names if name]
+
+    @property
+    def is_confined(self) -> bool:
+        return self.file.find(gate_table.SECTION) is not None
+
+    @cached_property
+    def imports(self) -> frozenset[str]:
+        (undefined,) = (self.file.symbols["shndx"] == elf.SHN_UNDEF).nonzero()
+        return frozenset(map(self.file.symbol_name, undefined.tolist())) - {""}
+
+    @cached_property
+    def exports(self) -> frozenset[str]:
+        return frozenset(
+            name.decode() for name in re.findall(rb"\0__ksymtab_(\w+)", self.file.symbol_names)
+        )
+
+    def btf(self, base: Btf | None) -> Btf:
+        """From its .BTF section, or else from NAME.btf beside it."""
+        if section := self.file.find(".BTF"):
+            with blaming(self.path):
+                return Btf(self.file.content(section), base)
+        if os.path.exists(beside := _SUFFIX.sub("", self.path) + ".btf"):
+            return read_btf(beside, base)
+        remedy = "run" if self.file.find(".debug_info") else "build it with CFLAGS_MODULE=-g, run"
+        raise InputError(f"it has no BTF; {remedy} `pahole -J` on it and try again", self.path)
+
+    def require_unconfined(self) -> None:
+        if self.is_confined:
+            raise InputError("it is confined already; give the module as it was linked", self.path)
+
+
+def read_all(paths: Iterable[str]) -> dict[str, Module]:
+    """Module files, and those under directories, by name. A later path overrides an earlier one."""
+    modules: dict[str, Module] = {}
+    for path in paths:
+        found: dict[str, Module] = {}
+        listing = find(path)
+        files = [s.path for s in listing.sources if _SUFFIX.search(s.path) or s.path == path]
+        if not files:
+            raise InputError("holds no module (links are not followed); give a .ko file", path)
+        for module in map(Module.read, files):
+            if (first := found.setdefault(module.name, module)) is not module:
+                raise InputError(f"{first.path} is {module.name} too; give one", module.path)
+        modules |= found
+    return dict(sorted(modules.items()))
+
+
+def read_btf(path: str, base: Btf | None = None) -> Btf:
+    """Bare, as /sys/kernel/btf/vmlinux is, or the .BTF section of an ELF file."""
+    with blaming(path):
+        data = Path(path).read_bytes()
+        if data.startswith(elf.MAGIC) and (section := (file := Elf(data)).find(".BTF")):
+            data = file.content(section)
+        if not data.startswith(btf.MAGIC):
+            raise InputError("holds no BTF; give a file that pahole has made or added to")
+        return Btf(data, base)

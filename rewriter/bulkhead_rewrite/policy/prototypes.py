@@ -1,0 +1,47 @@
+"""Where a function's arguments lie, by the System V ABI."""
+
+from dataclasses import dataclass
+
+from ..formats import btf
+from ..formats.btf import Btf, Type
+from .model import REGISTER_ARGUMENTS
+
+VARIADIC_WORDS = 16  # beyond the named ones; printk's heaviest callers stay below it
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    register: int | None
+    integer: str  # such as u32; empty if it is not one
+
+
+@dataclass(frozen=True)
+class Prototype:
+    text: str
+    arguments: tuple[Argument, ...]
+    stack_words: int
+
+
+def prototype(types: Btf, function: str, found: Type) -> Prototype:
+    used = int(types.size(found.size_or_type) > 16)  # the address of a large result comes first
+    stack_words, arguments, spelled = 0, [], []
+    for name, number in types.parameters(found):
+        spelled.append(types.spelled(number, name) if number else "...")
+        words = (types.size(number) + 7) // 8
+        in_registers = 0 < words <= 2 and used + words <= REGISTER_ARGUMENTS
+        arguments.append(Argument(name, used if in_registers else None, _integer(types, number)))
+        if in_registers:
+            used += words
+        else:
+            stack_words += words if number else VARIADIC_WORDS
+    text = types.spelled(found.size_or_type, f"{function}({', '.join(spelled) or 'void'})")
+    return Prototype(text, tuple(arguments), stack_words)
+
+
+def _integer(types: Btf, number: int) -> str:
+    found, size = types.resolved(number), types.size(number)
+    if found.kind not in (btf.INT, btf.ENUM, btf.ENUM64, btf.PTR) or size not in (1, 2, 4, 8):
+        return ""
+    is_signed = found.words[0] >> 24 & 1 if found.kind == btf.INT else found.flag
+    return f"{'s' if is_signed else 'u'}{8 * size}"
