@@ -38,12 +38,12 @@ def confine_elf(data: bytes, terms: Terms, settings: Settings) -> Rewrite:
     for padding in _PADDINGS:
         confined = transform(module, crossings, inline, annotate, padding)
         rewrite = engine.rewrite_elf(confined, settings)
-        if rewrite.refusals or _entries_keep_shape(rewrite.output, padding, entries):
+        is_refused = any(r.finding.section == stubs.SECTION for r in rewrite.refusals)
+        if not is_refused and _entries_keep_shape(rewrite.output, padding, entries):
             _check_no_new_imports(confined, rewrite.output)
             return replace(rewrite, confinement=summary)
     raise InputError(
-        "cannot be confined: wherever its entry stubs go, one holds a sequence; "
-        "choose a smaller profile"
+        "cannot be confined: wherever its stubs go, one holds a sequence; choose a smaller profile"
     )
 
 

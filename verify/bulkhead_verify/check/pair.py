@@ -20,6 +20,8 @@ from bulkhead_verify.check.verdict import Difference, Unsound, Verdict
 from bulkhead_verify.errors import BadInput
 from bulkhead_verify.unpack import unpack
 
+_GATE_TABLE = ".bulkhead.gates"
+
 
 class NotKernelCode(BadInput):
     """The original cannot even be opened as an image or an object."""
@@ -70,6 +72,11 @@ class _Comparison:
             if not verdict.is_identical:
                 after = unpack(stored)
                 self._new = Elf(after.elf)
+                if self._new.find(_GATE_TABLE) and not self._old.find(_GATE_TABLE):
+                    raise BadInput(
+                        "it is confined, which changes its calls on purpose, so it cannot be "
+                        "compared with the original; check it with audit and boot-test"
+                    )
                 self._found += wrapping.check(before, after, stored)
 
     def run(self, patterns: tuple[str, ...]) -> None:
