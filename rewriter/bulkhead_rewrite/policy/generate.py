@@ -31,7 +31,7 @@ def generate(
         module, earlier = modules[name], stored.get(name, Policy(name))
         module.require_unconfined()
         with blaming(module.path):
-            bound = _bind(module, module.btf(base), earlier)
+            bound = bind(module, module.btf(base), earlier)
         path = os.path.join(directory, os.path.basename(earlier.path) or name + SUFFIX)
         policies.append(replace(bound, group=earlier.group or group, path=path))
     return policies
@@ -43,10 +43,10 @@ def bind_write(write: Write, types: Btf, policy: Policy) -> Write:
     if not (field := fields.by_name(types, write.field)):
         problem = f"the BTF of {policy.module} has no {write.field}; correct or remove the rule"
         raise policy.error(write, problem)
-    return replace(write, offset=field.offset, length=field.length)
+    return replace(write, offset=field.offset, length=field.end - field.offset)
 
 
-def _bind(module: Module, types: Btf, stored: Policy) -> Policy:
+def bind(module: Module, types: Btf, stored: Policy) -> Policy:
     boundary = find_boundary(module.file.data)
     _check_nothing_is_lost(stored, boundary, types)
     members = callbacks.members(module.file, boundary, types)

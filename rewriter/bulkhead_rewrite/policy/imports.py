@@ -16,6 +16,10 @@ def is_inline(name: str) -> bool:
     return bool(_entries().get(name, {}).get("inline"))
 
 
+def is_unbounded(name: str) -> bool:
+    return bool(_entries().get(name, {}).get("unbounded"))
+
+
 def clauses(name: str, types: Btf | None) -> tuple[Clause, ...]:
     return tuple(_clause(text, types) for text in _entries().get(name, {}).get("clauses", ()))
 

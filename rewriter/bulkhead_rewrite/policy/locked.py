@@ -11,7 +11,6 @@ from .model import Policy, Write
 from .modules import Module
 
 HEADER = "bulkhead-policy 1"
-PATH_IN_INITRAMFS = "/etc/bulkhead/policy"
 _BIND = "run `policy generate --from` to bind it"
 
 
@@ -73,11 +72,8 @@ def _grants(policy: Policy) -> Iterator[str]:
     for write in policy.writes:
         if not write.length:
             raise policy.error(write, f"{write.field} has no offset yet; {_BIND}")
-        if why := targets.why_forbidden(write):
-            raise policy.error(write, f"nothing may write {write.target}: {why}; remove the rule")
-    for name, rule in policy.frees.items():
-        if why := targets.why_not_freed(name):
-            raise policy.error(rule, f"nothing may free {name}: {why}; remove the rule")
+    for rule, problem in targets.forbidden_rules(policy):
+        raise policy.error(rule, problem)
     yield from (f"call {name}" for name in sorted(policy.calls))
     yield from (f"write {w.target} {w.offset} {w.length}" for w in merged(policy.writes))
     yield from (f"free {name}" for name in sorted(policy.frees))

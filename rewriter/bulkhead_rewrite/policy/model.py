@@ -1,5 +1,6 @@
 """One module's policy."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +11,11 @@ SUFFIX = ".policy"
 REGISTER_ARGUMENTS = 6
 MOST_STACK_WORDS = 32
 WHOLE = 1 << 30  # the length of `all`: more than any object has
+FIELD = re.compile(  # fields.py explains the forms
+    r"(?P<type>[A-Za-z_]\w*)(?:\[(?P<index>\d{1,6})\])?"
+    r"(?:(?P<after>\+)|(?P<first>(?:\.\w+)+)(?:\.(?P<last>(?:\.\w+)+))?)?",
+    re.ASCII,
+)
 INTEGERS = {
     f"{sign}{bits}": range(-(1 << bits - 1), 1 << bits - 1) if sign == "s" else range(1 << bits)
     for bits in (8, 16, 32, 64)

@@ -41,7 +41,6 @@ _CLAUSES = {
     "exit": ("range", "writes", "writes-sized", "frees", "give"),
 }
 _NAME = r"[\w-]{1,55}"
-_FIELD = r"[A-Za-z_]\w*(?:\.\w+)*"
 _COMMENT = re.compile(r"(?:^|\s)(#.*)")  # within a word, # numbers a duplicate name
 
 
@@ -224,7 +223,7 @@ def _write(line: Line, words: list[str]) -> Write:
     if not targets.has_offsets(target):
         raise line.error(f"{target} has no fields or offsets; write `write {target} all`")
     field = rest.pop(0) if len(rest) != 2 else ""
-    if field and not re.fullmatch(_FIELD, field, re.ASCII):
+    if field and not model.FIELD.fullmatch(field):
         raise _misspelt(line, "write")
     if not rest:
         return Write(target, field=field)

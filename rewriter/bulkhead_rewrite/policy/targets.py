@@ -1,8 +1,9 @@
 """The names by which the kernel knows memory, and those that no policy may grant."""
 
 import re
+from collections.abc import Iterator
 
-from .model import Write
+from .model import Policy, Rule, Write
 
 SYMBOL = r"[A-Za-z_$][\w.$]*(?:#\d+)?"
 FUNCTION = re.compile(rf"(?:\w+:)?{SYMBOL}", re.ASCII)
@@ -19,10 +20,14 @@ TARGET = re.compile(
 _CREDENTIALS = ("slab:cred_jar", "data:init_cred")
 _REFERENCE_COUNT = 8
 _FORBIDDEN = {
-    r"(?:data|percpu):_*bulkhead_.*": "it belongs to the monitor",
+    r"(?:data|percpu):_*bulkhead_[\w.]*": "it belongs to the monitor",
     r"data:(?:init_top_pgt|early_top_pgt|level\d_\w+_pgt)": "it is a page table",
     r"data:(?:idt_table|sys_call_table)|percpu:(?:gdt_page|cpu_tss_rw)": "it directs the CPU",
     r"data:(?:modprobe_path|core_pattern|poweroff_cmd|uevent_helper)": "root runs what it names",
+}
+_FORBIDDEN_CALLS = {
+    r"_*bulkhead_[\w.]*": "it belongs to the monitor",
+    r"commit_creds|override_creds|prepare_kernel_cred": "it changes credentials",
 }
 
 
@@ -42,6 +47,24 @@ def why_not_freed(target: str) -> str | None:
     if target in _CREDENTIALS:
         return "it is a credential"
     return why_forbidden(Write(target, 0, 1))
+
+
+def why_not_called(function: str) -> str | None:
+    return next(
+        (why for name, why in _FORBIDDEN_CALLS.items() if re.fullmatch(name, function)), None
+    )
+
+
+def forbidden_rules(policy: Policy) -> Iterator[tuple[Rule, str]]:
+    """Each with its problem. Writes must be bound."""
+    reasons: list[tuple[Rule, str, str | None]] = [
+        *((write, f"write {write.target}", why_forbidden(write)) for write in policy.writes),
+        *((rule, f"free {name}", why_not_freed(name)) for name, rule in policy.frees.items()),
+        *((rule, f"call {name}", why_not_called(name)) for name, rule in policy.calls.items()),
+    ]
+    for rule, deed, why in reasons:
+        if why:
+            yield rule, f"nothing may {deed}: {why}; remove the rule"
 
 
 def owner(name: str, *, is_target: bool) -> str | None:

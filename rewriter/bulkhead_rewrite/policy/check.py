@@ -1,0 +1,142 @@
+"""Reviewing a policy against its module."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..formats import btf
+from ..formats.btf import Btf
+from ..inputs import blaming
+from . import imports, targets
+from .generate import bind
+from .identity import module_hash
+from .model import WHOLE, Gate, Policy, Remarks, Rule, Write
+from .modules import Module
+
+_AGAIN = "run `policy generate --from` again"
+_COARSE_BYTES = 256
+_OPEN_TO_ALL = {
+    "page:cache": "every cached file, programs included",
+    "page:anon": "the memory of every process",
+    "page:other": "every page that has no other name",
+    "percpu:dynamic": "all per-CPU memory that the kernel allocated",
+}
+
+
+class Finding(NamedTuple):
+    line: int
+    is_problem: bool  # if not, it is a caution: allowed, but worth a look
+    text: str
+
+
+def check(policy: Policy, module: Module, base: Btf | None) -> list[Finding]:
+    types = module.btf(base)
+    with blaming(module.path):
+        try:
+            fresh = bind(module, types, policy)
+        except InputError as error:
+            if error.path != policy.path:
+                raise
+            place, _, text = error.problem.partition(": ")
+            return [Finding(int(place.removeprefix("line ")), True, text)]
+        findings = [*_grants(fresh), *_imports(policy if policy.sha256 else fresh, types)]
+        findings += _unknown_imports(fresh, base)
+    if policy.sha256:
+        findings += _staleness(policy, fresh, module)
+    return sorted(findings)
+
+
+def _problem(rule: Rule, text: str) -> Finding:
+    return Finding(rule.remarks.line, True, text)
+
+
+def _caution(rule: Rule, text: str) -> Finding:
+    return Finding(rule.remarks.line, False, text)
+
+
+def _staleness(policy: Policy, fresh: Policy, module: Module) -> Iterator[Finding]:
+    if policy.sha256 != module_hash(module.file.data):
+        line = policy.remarks.get("sha256", Remarks()).line
+        yield Finding(line, True, f"the hash is of another build of {module.name}; {_AGAIN}")
+    for kind, listed, actual in (
+        ("entry", {**policy.entries}, {**fresh.entries}),
+        ("import", {**policy.exits, **policy.inline}, {**fresh.exits, **fresh.inline}),
+    ):
+        for name in actual.keys() - listed.keys():
+            yield Finding(0, True, f"the {kind} {name} is missing; {_AGAIN}")
+        for name in listed.keys() - actual.keys():
+            yield _problem(listed[name], f"the module has no {kind} {name}; {_AGAIN}")
+    for name in policy.entries.keys() & fresh.entries.keys():
+        gate, words = policy.entries[name], fresh.entries[name].stack_words or 0
+        if (gate.stack_words or 0) < words:
+            yield _problem(gate, f"{name} takes {words} words on the stack; {_AGAIN}")
+        for clause in gate.clauses:
+            if not clause.is_bound:
+                yield _problem(clause, f"this clause is not bound yet; {_AGAIN}")
+    for write in set(policy.writes) - set(fresh.writes):
+        yield _problem(write, f"{write.field} is not bound to where it lies; {_AGAIN}")
+
+
+def _grants(policy: Policy) -> Iterator[Finding]:
+    yield from (_problem(rule, problem) for rule, problem in targets.forbidden_rules(policy))
+    for write in policy.writes:
+        if not targets.why_forbidden(write) and (reach := _reach(write)):
+            yield _caution(write, f"this grants {reach}")
+    if policy.action == "log":
+        line = policy.remarks.get("action", Remarks()).line
+        yield Finding(line, False, "with `action log`, a violation is noted and not stopped")
+
+
+def _reach(write: Write) -> str | None:
+    """What a coarse grant opens."""
+    if write.target.startswith("heap:"):
+        return f"the whole heap of {write.target.removeprefix('heap:')}"
+    if write.length == WHOLE:
+        return _OPEN_TO_ALL.get(write.target, f"every byte of each {write.target}")
+    if write.end == WHOLE:
+        return f"each {write.target} from byte {write.offset} on"
+    if write.length > _COARSE_BYTES:
+        return f"{write.length} bytes of each {write.target}"
+    if write.field and "." not in write.field:
+        return f"a whole {write.field} in each {write.target}"
+    return None
+
+
+def _imports(policy: Policy, types: Btf) -> Iterator[Finding]:
+    for name, rule in policy.inline.items():
+        if not imports.is_inline(name):
+            text = f"{name} is not known to be a leaf routine; if it locks or sleeps, it will fault"
+            yield _caution(rule, text)
+    for name, gate in policy.exits.items():
+        settled = {clause.subject for clause in gate.clauses}
+        for clause in imports.clauses(name, types):
+            if clause.subject not in settled:
+                yield _problem(gate, f"{name} can be used as a deputy; add `{clause}`")
+        if imports.is_unbounded(name) and not gate.clauses:
+            yield _problem(gate, f"no clause can bound what {name} writes; make it `inline`")
+
+
+def _unknown_imports(policy: Policy, base: Btf | None) -> Iterator[Finding]:
+    names = [
+        name
+        for name, gate in sorted(policy.exits.items())
+        if not imports.is_listed(name) and _may_write(gate, base)
+    ]
+    if names:
+        text = f"these imports have no clause, and may write through a pointer: {' '.join(names)}"
+        yield Finding(0, False, text)
+
+
+def _may_write(gate: Gate, base: Btf | None) -> bool:
+    if gate.clauses:
+        return False
+    if not base or not (found := base.prototypes(gate.name)):
+        return True
+    return any(
+        not number
+        or (
+            (each := base.resolved(number)).kind == btf.PTR and not base.is_const(each.size_or_type)
+        )
+        for prototype in found
+        for _, number in base.parameters(prototype)
+    )

@@ -1,0 +1,77 @@
+"""A run of the user's workload in QEMU, with the kernel in learning mode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bulkhead_verify import guest, host
+from bulkhead_verify.errors import VerifyError
+from bulkhead_verify.initramfs import Initramfs
+from bulkhead_verify.live import boot_test, companion
+from bulkhead_verify.live.subject import Subject
+from bulkhead_verify.machine import Machine
+
+from .. import user_text
+from ..errors import InputError
+from ..inputs import blaming
+
+LEARNED = "/sys/kernel/bulkhead/learned"
+
+
+@dataclass(frozen=True)
+class Trial:
+    kernel: str
+    modules: Sequence[str]
+    policy: str
+    workloads: Sequence[str]
+    programs: Sequence[str]
+    files: Mapping[str, str]  # by their path in the guest
+    append: str
+    memory_mib: int | None
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    learned: str
+    violations: tuple[str, ...]  # what even a learning kernel does not allow
+
+
+def run(trial: Trial) -> Findings:
+    scripts = {path: user_text.read(path) for path in trial.workloads}
+    try:
+        directories = list(map(Path, trial.modules))
+        subject = Subject.read(Path(trial.kernel), directories, policy=Path(trial.policy))
+        machine = Machine(companion.CPU_WITH_PKS, command_line=f"bulkhead.learn {trial.append}")
+        machine = replace(machine, memory_mib=trial.memory_mib or boot_test.memory_for(subject))
+        initramfs = _initramfs(trial, subject)
+        with guest.boot(subject.kernel, initramfs, machine, timeout=trial.timeout) as running:
+            if "learning" not in (state := companion.status(running).state):
+                problem = f"it is {state}, not learning; give a kernel with compartments"
+                raise InputError(problem, trial.kernel)
+            for path, script in scripts.items():
+                if (result := running.run(script, trial.timeout)).status:
+                    raise _failure(path, result, companion.status(running).log)
+            return Findings(running.check(f"cat {LEARNED}"), companion.status(running).log)
+    except VerifyError as error:
+        first, *rest = str(error).strip().splitlines()
+        raise InputError(" | ".join([first, *(line.strip() for line in rest[-8:])])) from None
+
+
+def _initramfs(trial: Trial, subject: Subject) -> Initramfs:
+    initramfs = Initramfs()
+    initramfs.add_unpacked(subject.modules, subject.tree.built_in)
+    initramfs.add_policy(subject.policy or b"")
+    for program in trial.programs:
+        with blaming(program):
+            initramfs.add_program(Path(program) if "/" in program else host.program(program))
+    for inside, path in trial.files.items():
+        with blaming(path):
+            initramfs.add_file(inside, Path(path).read_bytes())
+    return initramfs
+
+
+def _failure(path: str, result: guest.Result, log: Sequence[str]) -> InputError:
+    said = "; ".join([*result.output.strip().splitlines()[-3:], *log[:1]]) or "no output"
+    problem = f"it exited with {result.status} ({said}); nothing is learned until it passes"
+    return InputError(problem, path)

@@ -1,0 +1,62 @@
+"""From one store that was seen to grants that hold for other workloads: patterns/objects.toml."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..formats.btf import Btf
+from ..patterns import load_data
+from . import fields, targets
+from .fields import Field
+from .model import WHOLE, Write
+
+
+def widened(store: Write, types: Btf, whole: Sequence[str] = ()) -> list[Write]:
+    """Grants that together cover `store`. `whole` adds to the table's byte buffers."""
+    table = load_data("objects.toml")
+    for entry in table["buffers"]:
+        if _matches(store.target, entry["targets"]):
+            kin = entry["targets"] if entry.get("alike") else [store.target]
+            return [Write(target, 0, WHOLE) for target in kin]
+    if not targets.has_offsets(store.target) or _matches(store.target, whole):
+        return [Write(store.target, 0, WHOLE)]
+    for entry in table["structures"]:
+        if _matches(store.target, entry["targets"]) and (
+            grants := list(_in_structure(store, types, entry))
+        ):
+            return [*grants, *_remainder(store, grants)]
+    return [store]
+
+
+def _matches(target: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(target, pattern) for pattern in patterns)
+
+
+def _in_structure(store: Write, types: Btf, entry: dict[str, Any]) -> Iterator[Write]:
+    name, counts = entry["type"], entry.get("elements", {})
+    if (number := types.structure(name)) is None:
+        return
+    size = types.size(number)
+    index = store.offset // size if store.target in counts else 0
+    start, end = store.offset - index * size, store.end - index * size
+    found = fields.covering(types, name, start, end)
+    if entry.get("tail") and end > size:
+        found.append(Field(f"{name}+", size, WHOLE))
+    for target in entry["targets"] if entry.get("alike") else [store.target]:
+        elements = {*range(counts.get(target, 1)), *([index] if target == store.target else [])}
+        for element in sorted(elements):
+            for path, offset, last in found:
+                offset, last = offset + element * size, min(last + element * size, WHOLE)
+                yield Write(target, offset, last - offset, fields.in_element(path, element))
+
+
+def _remainder(store: Write, grants: Sequence[Write]) -> Iterator[Write]:
+    """Padding, and bytes past the structure's end, have no name."""
+    at = store.offset
+    for grant in sorted((g for g in grants if g.target == store.target), key=lambda g: g.offset):
+        if at < grant.offset < store.end:
+            yield Write(store.target, at, grant.offset - at)
+        if grant.offset < store.end:
+            at = max(at, grant.end)
+    if at < store.end:
+        yield Write(store.target, at, store.end - at)
