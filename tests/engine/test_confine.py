@@ -202,6 +202,12 @@ def test_sequences_are_removed_too_and_a_second_rewrite_changes_nothing(tmp_path
     assert not bulkhead_rewrite.rewrite(tmp_path / "out.ko", dry_run=True).files[0].changed
 
 
+def test_the_first_instruction_of_an_entry_can_still_be_edited(tmp_path):
+    source = function("orc 8\nmov $0x300f, %eax") + ".data\n.quad f"
+    assert read_gates(confined(tmp_path, monitored.module(source))) == ((Kind.ENTRY, "f"),)
+    bulkhead("audit", tmp_path / "out.ko", status=0)
+
+
 def test_in_a_tree_only_modules_with_a_policy_are_confined(tmp_path):
     other = monitored.module(SPECIMEN, name="other")
     put(tmp_path / "tree/test.ko.xz", MODULE)

@@ -14,8 +14,9 @@ from bulkhead_rewrite.confine.transform import transform
 from bulkhead_rewrite.program.linkage import read_linkage
 from bulkhead_rewrite.program.load import load
 from bulkhead_rewrite.settings import choose
+from bulkhead_verify.live.subject import Subject
 from support import companion
-from support.command import bulkhead
+from support.command import bulkhead, error_line
 from support.confined import STUBS, policy_text, ungated
 from support.loader import ElfFile
 from support.process import run
@@ -57,7 +58,7 @@ def test_each_crossing_of_the_original_has_a_gate_and_none_is_left(pairs):
             if kind != "patched" and not name.startswith("__x86_indirect_thunk_")
         }
         gates = read_gates(confined.read_bytes())
-        assert crossings, original
+        assert crossings or not ElfFile(original.read_bytes()).section(".text").size, original
         assert {(kind.name.lower(), name.partition("#")[0]) for kind, name in gates} == crossings
 
 
@@ -129,3 +130,15 @@ def test_verify_accepts_the_rewrite_that_follows_the_confinement(root, tmp_path)
     bulkhead("rewrite", before, "-o", after, "--kernel", companion.vmlinux(), status=0)
     assert after.read_bytes() != stubbed
     assert bulkhead("verify", before, after, status=0).stdout.startswith("SAME")
+
+
+def test_boot_test_wants_the_compiled_policy_of_a_confined_module(root, tmp_path):
+    (module,) = root.glob("confined/**/dummy.ko")
+    tree = put(tmp_path / "tree/dummy.ko", module.read_bytes()).parent
+    empty = put(tmp_path / "empty", b"bulkhead-policy 1\n")
+    for options in ([], ["--policy", empty]):
+        line = error_line("boot-test", companion.bzimage(), "--modules", tree, *options)
+        assert "module dummy is confined, and loads only with its policy" in line
+    compiled = f"bulkhead-policy 1\nmodule dummy {'0' * 64} 0 kill 0\n".encode()
+    subject = Subject.read(companion.bzimage(), [tree], policy=put(tmp_path / "full", compiled))
+    assert subject.policy == compiled

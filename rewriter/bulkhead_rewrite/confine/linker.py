@@ -23,6 +23,8 @@ class Linker:
             is_split = len(file.relocation_sections.get(section.index, ())) > 1
             if is_split or section.type in (_SHT_GROUP, _SHT_SYMTAB_SHNDX):
                 raise InputError(f"cannot be confined: {section.name} is not linked; use Kbuild")
+        # Reading checks them. Those of debug sections are renumbered too, so they must be sound.
+        file.relocations([section for section in file.sections if section.type == elf.SHT_RELA])
         self.writer = ElfWriter(file)
         self._module, self._symtab = module, file.symtab
         self._imports = {s.name: index for index, s in enumerate(module.symbols) if s.is_import}
@@ -121,7 +123,5 @@ class Linker:
         for section in writer.sections:
             if section.type == elf.SHT_RELA:
                 records = writer.records(section, elf.RELA)
-                if np.count_nonzero(records["symbol"] >= len(symbols)):
-                    raise InputError(f"{section.name} names no symbol; get a fresh copy")
                 records["symbol"] = new_index[records["symbol"]]
                 writer.content(section)[:] = records.tobytes()

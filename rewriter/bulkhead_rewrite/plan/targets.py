@@ -29,7 +29,7 @@ _PLAIN_DATA = re.compile(
     r"|\.(init|fini)_array|\.[cd]tors|\.eh_frame|\.gnu\.linkonce\.this_module|\.BTF|\.notes?\b"
     r"|__patchable_function_entries|_kprobe_blacklist|_error_injection_whitelist|\.orc_"
     r"|\.x86_cpu_dev|\.apicdrivers|\.vvar|\.init\.scratch|\.tracedata|\.builtin_fw|\.export_symbol"
-    r"|\.printk_index|\.kunit_|\.static_call_tramp_key|\.modinfo"
+    r"|\.printk_index|\.kunit_|\.static_call_tramp_key|\.modinfo|\.bulkhead\.gates"
 )
 _SHORT_REACH = 130  # from the start of a short branch to its target
 _ENDS_FLOW = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN)

@@ -10,6 +10,8 @@ from bulkhead_verify.live.outline import Outline
 from bulkhead_verify.modules import Module, ModuleTree
 from bulkhead_verify.unpack import unpack
 
+_GATE_TABLE = ".bulkhead.gates"
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -51,6 +53,7 @@ class Subject:
         if policy and not monitor:
             raise BadInput(f"{kernel}: has no monitor to enforce a policy; give the companion's")
         compiled = _read_policy(policy) if policy else None
+        _check_listed(modules, compiled or b"")
         return cls(kernel, linked, tree, tuple(modules), monitor, compiled)
 
     @property
@@ -67,6 +70,19 @@ def _read_policy(path: Path) -> bytes:
     if not policy.startswith(b"bulkhead-policy "):
         raise BadInput(f"{path}: not a compiled policy; give what `policy compile` wrote")
     return policy
+
+
+def _check_listed(modules: Sequence[Module], policy: bytes) -> None:
+    """The kernel would refuse such a module, and the test would pass with it left out."""
+    for module in modules:
+        # The search spares parsing the thousands of modules of a distribution.
+        if _GATE_TABLE.encode() not in module.elf or f"\nmodule {module.name} ".encode() in policy:
+            continue
+        if _GATE_TABLE in Outline.read(module.elf).sections:
+            raise BadInput(
+                f"module {module.name} is confined, and loads only with its policy; "
+                "give --policy what `policy compile` wrote for it"
+            )
 
 
 def _read_image(kernel: Path) -> tuple[range, Layout | None]:
