@@ -5,13 +5,17 @@
 
 #include <linux/types.h>
 
+struct kmem_cache;
 struct module;
 struct page;
+struct vm_struct;
 
 #define BULKHEAD_PLACEMENTS	32
 
 /* The search for an address at which a module's relocations form no sequence. */
 struct bulkhead_placement {
+	const void *file;	/* as it came, for its hash */
+	size_t file_size;
 	unsigned int attempts;
 	bool rejected;
 	size_t percpu_size;	/* not 0 if the per-CPU area was to blame */
@@ -22,17 +26,30 @@ struct bulkhead_placement {
 #ifdef CONFIG_BULKHEAD
 
 void bulkhead_lock_down(void);
-bool bulkhead_owns_table(struct page *page);
-void bulkhead_free_table(struct page *page);
+bool bulkhead_keeps_page(struct page *page);
+void bulkhead_take_back(struct page *page, unsigned int order);
 int bulkhead_seal_module(struct module *mod, const void *elf,
 			 struct bulkhead_placement *placement);
 bool bulkhead_next_placement(struct bulkhead_placement *placement);
+int bulkhead_start_module(struct module *mod);
+
+/* The private heaps. */
+bool bulkhead_heap_free(const void *object);
+size_t bulkhead_heap_size(const void *object);
+void bulkhead_percpu_freed(void __percpu *ptr);
+
+/* Who allocated what, so that a grant can name it. */
+unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int objects,
+				   unsigned int order);
+void bulkhead_tag_object(struct kmem_cache *cache, void *object, unsigned long caller);
+void bulkhead_tag_area(struct vm_struct *area);
+void bulkhead_release_area(struct vm_struct *area);
 
 #else
 
 static inline void bulkhead_lock_down(void) { }
-static inline bool bulkhead_owns_table(struct page *page) { return false; }
-static inline void bulkhead_free_table(struct page *page) { }
+static inline bool bulkhead_keeps_page(struct page *page) { return false; }
+static inline void bulkhead_take_back(struct page *page, unsigned int order) { }
 
 static inline int bulkhead_seal_module(struct module *mod, const void *elf,
 				       struct bulkhead_placement *placement)
@@ -44,6 +61,25 @@ static inline bool bulkhead_next_placement(struct bulkhead_placement *placement)
 {
 	return false;
 }
+
+static inline int bulkhead_start_module(struct module *mod) { return 0; }
+static inline bool bulkhead_heap_free(const void *object) { return false; }
+static inline size_t bulkhead_heap_size(const void *object) { return 0; }
+static inline void bulkhead_percpu_freed(void __percpu *ptr) { }
+
+static inline unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int objects,
+						 unsigned int order)
+{
+	return objects;
+}
+
+static inline void bulkhead_tag_object(struct kmem_cache *cache, void *object,
+				       unsigned long caller)
+{
+}
+
+static inline void bulkhead_tag_area(struct vm_struct *area) { }
+static inline void bulkhead_release_area(struct vm_struct *area) { }
 
 #endif
 

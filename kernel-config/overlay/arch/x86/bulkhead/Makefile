@@ -2,6 +2,6 @@
 
 obj-y += boot.o call.o check.o gates.o lockdown.o log.o module.o patching.o
 obj-y += pgtable.o placement.o pool.o registers.o sysfs.o veneer_slots.o veneers.o walk.o
-obj-y += monitor/
+obj-y += compartments/ monitor/
 
 obj-$(CONFIG_BULKHEAD_SELFTEST) += selftest/

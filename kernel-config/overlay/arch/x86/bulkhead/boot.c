@@ -6,7 +6,7 @@
 #include <asm/processor.h>
 #include <asm/text-patching.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 
 #define CPUID_7_ECX_PKS		BIT(31)
 #define DEFAULT_POOL_SHARE	32	/* of RAM */
@@ -121,7 +121,7 @@ int bulkhead_describe_state(char *buf, size_t size)
 	if (!bulkhead_active())
 		return scnprintf(buf, size, "unprotected (%s)", bulkhead_why_off ?: "still booting");
 	if (!removed)
-		return scnprintf(buf, size, "protected");
+		return scnprintf(buf, size, bulkhead_learning ? "learning" : "protected");
 
 	for_each_set_bit(bit, &removed, ARRAY_SIZE(protections)) {
 		length += scnprintf(buf + length, size - length, "%s%s", separator,

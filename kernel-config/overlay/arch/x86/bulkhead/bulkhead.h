@@ -38,8 +38,11 @@ void bulkhead_flush_all(void);
 /* check.c */
 int bulkhead_check(char *buf, size_t size);
 
+/* lockdown.c */
+void bulkhead_set_type(const void *start, size_t size, int type);
+
 /* log.c */
-#define RECORD_TEXT_SIZE	256
+#define RECORD_TEXT_SIZE	(192 + BULKHEAD_NOTE_SIZE)
 bool bulkhead_read_record(u64 number, char *text);
 void bulkhead_print_violations(void);
 
@@ -63,6 +66,15 @@ void bulkhead_name_place(const Elf64_Ehdr *elf, const u8 *code, char *buf, size_
 extern unsigned int bulkhead_veneers_used;
 bool bulkhead_route_branch(u8 *code, unsigned long site, int size);
 void bulkhead_forget_veneers(unsigned long start, unsigned long end);
+
+/* sysfs.c */
+struct read_window {
+	char *buf;
+	loff_t skip;
+	size_t size, length;
+};
+
+void bulkhead_emit_line(struct read_window *window, const char *line);
 
 /* walk.c */
 struct table_walk {

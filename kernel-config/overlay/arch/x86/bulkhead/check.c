@@ -8,7 +8,7 @@
 #include <linux/stop_machine.h>
 #include <linux/vmalloc.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 
 struct check {
 	struct table_walk walk;
@@ -49,8 +49,14 @@ static bool check_table(struct table_walk *walk, unsigned long pfn, int type)
 }
 
 /* Not key_for(), which agrees with whatever bulkhead.weaken= did. */
-static int right_key(int type)
+static int right_key(unsigned long pfn, unsigned long address)
 {
+	int type = frame_type(pfn);
+
+	if (owner_of(pfn) && (type == FRAME_SEALED || held_at(pfn) == address))
+		return key_of(&bulkhead_compartments[owner_of(pfn)]);
+	if (type == FRAME_TRANSIT)
+		return BULKHEAD_KEY_TRANSIT;
 	if (type == FRAME_PLAIN || type == FRAME_MAILBOX)
 		return BULKHEAD_KEY_CORE;
 	return is_text(type) || type == FRAME_FROZEN ? BULKHEAD_KEY_TEXT : BULKHEAD_KEY_MONITOR;
@@ -72,7 +78,7 @@ static void check_leaf(struct table_walk *walk, u64 *entry, int table_type,
 		int type = frame_type(pfn);
 
 		check->mappings[pfn]++;
-		if (is_user ? type != FRAME_PLAIN : entry_key(*entry) != right_key(type))
+		if (is_user ? type != FRAME_PLAIN : entry_key(*entry) != right_key(pfn, address))
 			problem(check, "%#lx maps frame %#lx with the wrong key", address, pfn);
 	}
 }

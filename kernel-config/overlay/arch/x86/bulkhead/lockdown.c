@@ -15,7 +15,7 @@
 #include <asm/setup.h>
 #include <asm/tlbflush.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 #include "sequences.h"
 
 #define pages_in(start, end)	PFN_UP((unsigned long)(end) - (unsigned long)(start))
@@ -47,6 +47,7 @@ static bool allocate_cpus(void)
 
 	bulkhead_nr_cpus = nr_cpu_ids;
 	for (i = 0; i < nr_cpu_ids; i++) {
+		bulkhead_cpus[i].pkrs = BULKHEAD_PKRS_CORE;
 		bulkhead_cpus[i].id = i;
 		bulkhead_cpus[i].mailbox = &bulkhead_mailboxes[i];
 		/* A CPU that is not up by now never will be. */
@@ -85,31 +86,35 @@ static void unmap_freed_image(void)
 	}
 }
 
-static void set_type(const void *start, size_t size, int type)
+/* Guard pages are skipped. */
+void bulkhead_set_type(const void *start, size_t size, int type)
 {
 	unsigned long address = (unsigned long)start;
 
 	for (; address < (unsigned long)start + size; address += PAGE_SIZE)
-		bulkhead_frames[PHYS_PFN(slow_virt_to_phys((void *)address))] = type;
+		if (kernel_leaf(address))
+			bulkhead_frames[entry_pfn(*kernel_leaf(address))] = type;
 }
 
 static void set_types(void)
 {
 	unsigned int cpu;
 
-	set_type(_text, _etext - _text, FRAME_TEXT);
-	set_type(_text, __bulkhead_text_end - _text, FRAME_FIXED_TEXT);
-	set_type(__entry_text_start, __entry_text_end - __entry_text_start, FRAME_FIXED_TEXT);
+	bulkhead_set_type(_text, _etext - _text, FRAME_TEXT);
+	bulkhead_set_type(_text, __bulkhead_text_end - _text, FRAME_FIXED_TEXT);
+	bulkhead_set_type(__entry_text_start, __entry_text_end - __entry_text_start,
+			  FRAME_FIXED_TEXT);
 
-	set_type(__bulkhead_data_start, __bulkhead_data_end - __bulkhead_data_start, FRAME_MONITOR);
-	set_type(bulkhead_frames, bulkhead_nr_frames * sizeof(u64), FRAME_MONITOR);
-	set_type(bulkhead_cpus, nr_cpu_ids * sizeof(*bulkhead_cpus), FRAME_MONITOR);
-	set_type(bulkhead_mailboxes, nr_cpu_ids * PAGE_SIZE, FRAME_MAILBOX);
+	bulkhead_set_type(__bulkhead_data_start, __bulkhead_data_end - __bulkhead_data_start,
+			  FRAME_MONITOR);
+	bulkhead_set_type(bulkhead_frames, bulkhead_nr_frames * sizeof(u64), FRAME_MONITOR);
+	bulkhead_set_type(bulkhead_cpus, nr_cpu_ids * sizeof(*bulkhead_cpus), FRAME_MONITOR);
+	bulkhead_set_type(bulkhead_mailboxes, nr_cpu_ids * PAGE_SIZE, FRAME_MAILBOX);
 
 	for_each_online_cpu(cpu) {
-		set_type((void *)bulkhead_cpus[cpu].idt.address, PAGE_SIZE, FRAME_MONITOR);
-		set_type((void *)bulkhead_cpus[cpu].gdt.address, PAGE_SIZE, FRAME_MONITOR);
-		set_type(&per_cpu(cpu_tss_rw, cpu), sizeof(struct tss_struct), FRAME_MONITOR);
+		bulkhead_set_type((void *)bulkhead_cpus[cpu].idt.address, PAGE_SIZE, FRAME_MONITOR);
+		bulkhead_set_type((void *)bulkhead_cpus[cpu].gdt.address, PAGE_SIZE, FRAME_MONITOR);
+		bulkhead_set_type(&per_cpu(cpu_tss_rw, cpu), sizeof(struct tss_struct), FRAME_MONITOR);
 	}
 }
 
@@ -173,6 +178,7 @@ static void protect(void)
 
 	unmap_freed_image();
 	set_types();
+	bulkhead_set_compartment_types();
 	bulkhead_walk_tables(&tables);
 	bulkhead_walk_tables(&leaves);
 
@@ -205,6 +211,7 @@ static const char *lock_down(void)
 		return "the image has not been rewritten";
 	if (!allocate_cpus() || set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
 		return "out of memory";
+	bulkhead_load_policy();
 	if (weakened(BULKHEAD_WEAK_RECHECKS))
 		bulkhead_remove_rechecks();
 

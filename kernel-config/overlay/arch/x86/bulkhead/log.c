@@ -5,7 +5,7 @@
 #include <asm/ptrace.h>
 #include <asm/trap_pf.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 
 static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
 	[BULKHEAD_STORE]		= "store",
@@ -23,18 +23,32 @@ static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
 	[BULKHEAD_SEQUENCE]		= "sequence",
 	[BULKHEAD_BAD_SITE]		= "site",
 	[BULKHEAD_STALE_TLB]		= "stale-tlb",
+	[BULKHEAD_BAD_CALL]		= "call",
+	[BULKHEAD_BAD_FREE]		= "free",
+	[BULKHEAD_BAD_RETURN]		= "return",
+	[BULKHEAD_BAD_ARGUMENT]		= "argument",
+	[BULKHEAD_BAD_GATE]		= "gate",
+	[BULKHEAD_BAD_TRANSFER]		= "transfer",
+	[BULKHEAD_OVERFLOW]		= "overflow",
 	[BULKHEAD_BAD_REQUEST]		= "request",
 };
 
-void bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address)
+/* Returns true if a grant allowed the store, and it has been made. */
+bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address)
 {
 	bool is_store = error_code & X86_PF_WRITE;
 
 	/* copy_from_kernel_nofault() asks whether it may read, and takes no for an answer. */
 	if (!bulkhead_active() || user_mode(regs) || (!is_store && pagefault_disabled()))
-		return;
+		return false;
+	if (is_store && bulkhead_domain_of_stack(regs->sp))
+		return bulkhead_handle_store(regs, address);
+	if (is_store && bulkhead_report_sealed_store(regs, error_code, address))
+		return false;
+
 	bulkhead_call(BULKHEAD_REPORT, is_store ? BULKHEAD_STORE : BULKHEAD_READ, address,
 		      error_code, regs->ip);
+	return false;
 }
 
 /* Returns false if record @number is yet to come, or has been overwritten. */
@@ -51,9 +65,9 @@ bool bulkhead_read_record(u64 number, char *text)
 	if (READ_ONCE(bulkhead_violations) - number >= BULKHEAD_LOG_SIZE)
 		return false;
 
-	snprintf(text, RECORD_TEXT_SIZE, "%llu %s cpu=%u address=0x%llx value=0x%llx by=%pS",
+	snprintf(text, RECORD_TEXT_SIZE, "%llu %s cpu=%u address=0x%llx value=0x%llx by=%pS%s",
 		 number + 1, kind_names[record.kind], record.cpu, record.address, record.value,
-		 (void *)record.ip);
+		 (void *)record.ip, record.note);
 	return true;
 }
 

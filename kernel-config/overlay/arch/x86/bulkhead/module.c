@@ -7,14 +7,15 @@
 #include <linux/vmalloc.h>
 #include <asm/tlbflush.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 #include "sequences.h"
 
 static unsigned long protected_pages(unsigned long start)
 {
 	unsigned long pages = 0;
 
-	while (type_at(start + pages * PAGE_SIZE) != FRAME_PLAIN)
+	while (type_at(start + pages * PAGE_SIZE) == FRAME_TEXT ||
+	       type_at(start + pages * PAGE_SIZE) == FRAME_FROZEN)
 		pages++;
 	return pages;
 }
@@ -67,9 +68,10 @@ int bulkhead_seal_module(struct module *mod, const void *elf, struct bulkhead_pl
 {
 	if (bulkhead_active())
 		return bulkhead_place_module(mod, elf, placement) ?:
-		       seal(mod, elf, &mod->core_layout) ?: seal(mod, elf, &mod->init_layout);
+		       seal(mod, elf, &mod->core_layout) ?: seal(mod, elf, &mod->init_layout) ?:
+		       bulkhead_confine_module(mod, elf, placement->file, placement->file_size);
 	if (bulkhead_why_off)
-		return 0;
+		return bulkhead_bypass_gates(mod, elf);
 
 	pr_err("%s: refused: no module can load before init starts; build it in\n", mod->name);
 	return -EPERM;
@@ -83,6 +85,7 @@ void module_memfree(void *region)
 	if (!region)
 		return;
 
+	bulkhead_release_module(region);
 	if (pages) {
 		mutex_lock(&bulkhead_flush_mutex);
 		bulkhead_request(BULKHEAD_FREEZE, start, pages, 0);

@@ -9,7 +9,7 @@
 #include <linux/sched/signal.h>
 #include <asm/pgalloc.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 
 /* Spare tables that only the kernel may take. */
 #define KERNEL_RESERVE	64
@@ -114,13 +114,13 @@ static struct page *alloc_table(int type)
 	return page;
 }
 
-bool bulkhead_owns_table(struct page *page)
+static bool is_in_pool(struct page *page)
 {
 	return page_to_pfn(page) - pool_start < bulkhead_pool_size;
 }
 
 /* The next user gets the table as it is, so it has to be empty. */
-void bulkhead_free_table(struct page *page)
+static void free_table(struct page *page)
 {
 	int type = frame_type(page_to_pfn(page));
 	unsigned int i, count = type == FRAME_ROOT ? KERNEL_PGD_BOUNDARY : PTRS_PER_PTE;
@@ -135,6 +135,20 @@ void bulkhead_free_table(struct page *page)
 	list_add(&page->lru, &free_tables[type]);
 	bulkhead_pool_used--;
 	raw_spin_unlock_irqrestore(&pool_lock, flags);
+}
+
+/* Whether this page has a key, and so cannot go straight back to the page allocator. */
+bool bulkhead_keeps_page(struct page *page)
+{
+	return is_in_pool(page) || owner_of(page_to_pfn(page));
+}
+
+void bulkhead_take_back(struct page *page, unsigned int order)
+{
+	if (is_in_pool(page))
+		free_table(page);
+	else
+		bulkhead_quarantine(page, order);
 }
 
 static void *table_address(struct page *page)

@@ -32,6 +32,8 @@
 #define FRAME_MONITOR		12	/* this state, and the descriptor tables */
 #define FRAME_MAILBOX		13	/* the kernel writes it, but cannot remap it */
 #define FRAME_RETIRED		14
+#define FRAME_TRANSIT		15	/* the stacks of NMIs and other IST traps */
+#define FRAME_SEALED		16	/* a sealed compartment's, with no other mapping */
 
 #define FRAME_TYPE_MASK		0xff
 #define FRAME_ONE_MAPPING	0x100
@@ -45,7 +47,8 @@
 #include <asm/pgtable_types.h>
 
 #define BULKHEAD_LOG_SIZE	256
-#define BULKHEAD_BATCH_SIZE	(PAGE_SIZE / sizeof(struct bulkhead_update))
+#define BULKHEAD_NOTE_SIZE	160
+#define BULKHEAD_BATCH_SIZE	((PAGE_SIZE - BULKHEAD_NOTE_SIZE) / sizeof(struct bulkhead_update))
 
 struct bulkhead_update {
 	u64 entry, keep, set;
@@ -53,9 +56,11 @@ struct bulkhead_update {
 
 struct bulkhead_mailbox {
 	struct bulkhead_update updates[BULKHEAD_BATCH_SIZE];
+	char note[BULKHEAD_NOTE_SIZE];
 } __aligned(PAGE_SIZE);
 
 struct monitor_cpu {
+	u32 pkrs;			/* to leave with; first, for entry.S */
 	unsigned int id;
 	unsigned long caller;		/* of the request in hand */
 	u64 entries;
@@ -63,6 +68,10 @@ struct monitor_cpu {
 	u64 flushed;			/* the last revocation that this TLB has seen */
 	struct bulkhead_mailbox *mailbox;
 	struct desc_ptr gdt, idt;
+
+	unsigned int stack;		/* of the compartment that runs, or 0 */
+	u64 rekeyed;			/* the last change of keys that this TLB has seen */
+	u8 store[16];			/* the instruction that last faulted in a compartment */
 } __aligned(1 << MONITOR_CPU_SHIFT);
 
 struct bulkhead_record {
@@ -71,6 +80,7 @@ struct bulkhead_record {
 	unsigned long ip;
 	u64 address;
 	u64 value;
+	char note[BULKHEAD_NOTE_SIZE];
 };
 
 extern bool bulkhead_locked;
@@ -141,6 +151,8 @@ static inline int key_for(int type)
 {
 	if (type == FRAME_PLAIN || type == FRAME_MAILBOX)
 		return BULKHEAD_KEY_CORE;
+	if (type == FRAME_TRANSIT)
+		return BULKHEAD_KEY_TRANSIT;
 	if (is_text(type) || type == FRAME_FROZEN)
 		return weakened(BULKHEAD_WEAK_XOM) ? BULKHEAD_KEY_MONITOR : BULKHEAD_KEY_TEXT;
 	return weakened(BULKHEAD_WEAK_KEYS) ? BULKHEAD_KEY_CORE : BULKHEAD_KEY_MONITOR;

@@ -3,7 +3,7 @@
 #include <linux/kobject.h>
 #include <linux/sysfs.h>
 
-#include "bulkhead.h"
+#include "compartments/compartments.h"
 
 static const char *const gate_names[BULKHEAD_NR_GATES] = {
 	"wrmsr", "cr0", "cr2", "cr3", "cr4", "sgdt", "sidt", "lgdt", "lidt",
@@ -44,17 +44,13 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	emit("module-text-pages", READ_ONCE(bulkhead_module_text_pages));
 	emit("veneers", READ_ONCE(bulkhead_veneers_used));
 	emit("modules-moved", READ_ONCE(bulkhead_modules_moved));
+	emit("compartments", bulkhead_count_loaded());
+	emit("compartment-pages", bulkhead_count_pages());
+	emit("compartment-overhead-bytes", atomic_long_read(&bulkhead_overhead));
+	emit("rebinds", READ_ONCE(bulkhead_rebinds));
 
 #undef emit
 	return length;
-}
-
-static ssize_t compartments_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
-{
-	if (!bulkhead_active())
-		return 0;
-	return sysfs_emit(buf, "core key=%d\nmonitor key=%d\n", BULKHEAD_KEY_CORE,
-			  BULKHEAD_KEY_MONITOR);
 }
 
 static ssize_t check_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
@@ -62,36 +58,38 @@ static ssize_t check_show(struct kobject *kobj, struct kobj_attribute *attr, cha
 	return bulkhead_check(buf, PAGE_SIZE);
 }
 
-/* The log is longer than the page that an ordinary attribute has. */
+/* For files longer than the page that an ordinary attribute has. */
+void bulkhead_emit_line(struct read_window *window, const char *line)
+{
+	for (; *line && window->length < window->size; line++)
+		if (--window->skip < 0)
+			window->buf[window->length++] = *line;
+}
+
 static ssize_t log_read(struct file *file, struct kobject *kobj, struct bin_attribute *attr,
 			char *buf, loff_t skip, size_t size)
 {
 	u64 end = READ_ONCE(bulkhead_violations), number;
 	char line[RECORD_TEXT_SIZE + 1];
-	size_t length = 0;
+	struct read_window window = { buf, skip, size };
 
-	for (number = end - min_t(u64, end, BULKHEAD_LOG_SIZE); number < end; number++) {
-		const char *next = line;
-
-		if (!bulkhead_read_record(number, line))
-			continue;
-		for (strcat(line, "\n"); *next && length < size; next++)
-			if (--skip < 0)
-				buf[length++] = *next;
-	}
-	return length;
+	for (number = end - min_t(u64, end, BULKHEAD_LOG_SIZE); number < end; number++)
+		if (bulkhead_read_record(number, line))
+			bulkhead_emit_line(&window, strcat(line, "\n"));
+	return window.length;
 }
 
 static struct kobj_attribute status_attr = __ATTR_RO(status);
-static struct kobj_attribute compartments_attr = __ATTR_RO(compartments);
 static struct kobj_attribute check_attr = __ATTR_RO_MODE(check, 0400);
 static struct bin_attribute log_attr = __BIN_ATTR(log, 0400, log_read, NULL, 0);
 
 static struct attribute *attributes[] = {
-	&status_attr.attr, &compartments_attr.attr, &check_attr.attr, NULL
+	&status_attr.attr, &check_attr.attr, NULL
 };
 
-static struct bin_attribute *bin_attributes[] = { &log_attr, NULL };
+static struct bin_attribute *bin_attributes[] = {
+	&log_attr, &bulkhead_compartments_attr, &bulkhead_learned_attr, NULL
+};
 
 static const struct attribute_group group = {
 	.name = "bulkhead",

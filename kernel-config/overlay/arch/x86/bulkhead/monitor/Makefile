@@ -2,7 +2,7 @@
 #
 # The monitor is linked on its own first, to prove that it needs nothing else.
 
-monitor-parts := dispatch.o entry.o log.o patch.o state.o tables.o text.o tlb.o
+monitor-parts := dispatch.o entry.o keys.o log.o patch.o switch.o state.o tables.o text.o tlb.o
 
 OBJECT_FILES_NON_STANDARD := y
 GCOV_PROFILE := n

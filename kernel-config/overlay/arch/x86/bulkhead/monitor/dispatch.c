@@ -28,6 +28,18 @@ static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request reque
 		return monitor_patch_heads(cpu);
 	case BULKHEAD_PATCH_NOW:
 		return monitor_patch_now(cpu, a, b, c);
+	case BULKHEAD_LOAD:
+		return monitor_load(cpu, a, b, c);
+	case BULKHEAD_REGISTER:
+		return monitor_register(cpu, a, b, c);
+	case BULKHEAD_UNLOAD:
+		return monitor_unload(cpu, a);
+	case BULKHEAD_CLAIM:
+		return monitor_claim(cpu, a, b, c);
+	case BULKHEAD_DISOWN:
+		return monitor_disown(cpu, a, b);
+	case BULKHEAD_WIPE:
+		return monitor_wipe(cpu, a, b);
 	default:
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, a, request);
 	}
@@ -41,7 +53,21 @@ struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 a, u64
 	cpu->entries++;
 	cpu->caller = caller;
 
-	switch (request) {
+	/* A compartment can ask for nothing but to be let out. */
+	if (cpu->stack) {
+		if (request == BULKHEAD_LEAVE)
+			return monitor_leave(cpu, a, b);
+		if (request == BULKHEAD_SUSPEND)
+			return monitor_suspend(cpu, a, b);
+		reply.error = monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, a, request);
+		return reply;
+	}
+
+	switch ((unsigned int)request) {
+	case BULKHEAD_ENTER:
+		return monitor_enter(cpu, a, b, c);
+	case BULKHEAD_RESUME:
+		return monitor_resume(cpu, a, c);
 	case BULKHEAD_PING:
 		break;
 	case BULKHEAD_UPDATE:
@@ -54,7 +80,10 @@ struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 a, u64
 		monitor_flush(cpu);
 		break;
 	case BULKHEAD_REPORT:
-		reply.error = monitor_refuse(cpu, min_t(u64, a, BULKHEAD_BAD_REQUEST), b, c);
+		reply.error = monitor_report(cpu, a, b, c, NULL);
+		break;
+	case BULKHEAD_REPORT_NOTE:
+		reply.error = monitor_report(cpu, a, b, c, cpu->mailbox->note);
 		break;
 	default:
 		lock(&monitor_lock);

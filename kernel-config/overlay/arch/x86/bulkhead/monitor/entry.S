@@ -40,6 +40,7 @@ SYM_FUNC_START(bulkhead_enter)
 	movq	%rsp, %rax
 	leaq	1 << MONITOR_CPU_SHIFT(%r9), %rsp
 	pushq	%rax
+	pushq	%r9
 
 	movq	%r10, %rdx
 	movq	%r11, %rcx
@@ -47,9 +48,10 @@ SYM_FUNC_START(bulkhead_enter)
 	movq	%rax, %r10
 	movq	%rdx, %r11
 
+	popq	%r9
 	popq	%rsp
 	movl	$MSR_IA32_PKRS, %ecx
-	movl	$BULKHEAD_PKRS_CORE, %eax
+	movl	(%r9), %eax
 	xorl	%edx, %edx
 	write_leave
 	movq	%r10, %rax

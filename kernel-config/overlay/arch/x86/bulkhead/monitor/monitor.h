@@ -12,7 +12,7 @@
 #include <linux/errno.h>
 #include <asm/processor.h>
 
-#include "../state.h"
+#include "../compartments/state.h"
 
 /* Serialises all but the updates to user tables, which are atomic. */
 extern atomic_t monitor_lock;
@@ -51,6 +51,7 @@ struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 a, u64
 
 /* log.c. Returns -EPERM. */
 long monitor_refuse(struct monitor_cpu *cpu, enum bulkhead_violation kind, u64 address, u64 value);
+long monitor_report(struct monitor_cpu *cpu, u64 kind, u64 address, u64 value, const char *note);
 
 /* tables.c */
 long monitor_update(struct monitor_cpu *cpu, u64 address, u64 keep, u64 set, u64 *old);
@@ -68,6 +69,8 @@ long monitor_require_flushes(struct monitor_cpu *cpu, u64 address);
 long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages);
 long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages);
 long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages);
+u64 *monitor_direct_leaf(unsigned long pfn);
+u8 monitor_read_text(unsigned long address);
 void monitor_write_text(unsigned long address, u8 byte);
 
 /* patch.c. These need monitor_lock. */
@@ -76,5 +79,29 @@ long monitor_begin_patch(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size)
 long monitor_patch_tails(struct monitor_cpu *cpu);
 long monitor_patch_heads(struct monitor_cpu *cpu);
 long monitor_patch_now(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size);
+
+/* keys.c. All but the first two need monitor_lock. */
+void monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment);
+void monitor_unpin_key(struct monitor_cpu *cpu, struct compartment *compartment);
+bool monitor_take_sealed_key(struct compartment *compartment);
+void monitor_give_up_key(struct compartment *compartment);
+long monitor_claim(struct monitor_cpu *cpu, u64 id, u64 start, u64 pages);
+long monitor_disown(struct monitor_cpu *cpu, u64 pfn, u64 pages);
+long monitor_wipe(struct monitor_cpu *cpu, u64 address, u64 size);
+
+/* switch.c. The first three need monitor_lock. */
+long monitor_load(struct monitor_cpu *cpu, u64 id, u64 core_text, u64 init_text);
+long monitor_register(struct monitor_cpu *cpu, u64 id, u64 gate, u64 target);
+long monitor_unload(struct monitor_cpu *cpu, u64 id);
+struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame, u64 core_sp);
+struct bulkhead_reply monitor_leave(struct monitor_cpu *cpu, u64 gate, u64 frame);
+struct bulkhead_reply monitor_suspend(struct monitor_cpu *cpu, u64 ip, u64 error_code);
+struct bulkhead_reply monitor_resume(struct monitor_cpu *cpu, u64 stack, u64 core_sp);
+
+static inline struct compartment *loaded_compartment(u64 id)
+{
+	return id && id < bulkhead_nr_compartments && bulkhead_compartments[id].is_loaded ?
+	       &bulkhead_compartments[id] : NULL;
+}
 
 #endif /* _BULKHEAD_MONITOR_H */

@@ -46,21 +46,13 @@ static unsigned int form_size(u64 bytes)
 	return 0;
 }
 
-/* What cannot be executed is as good as int3. */
-static u8 text_byte(unsigned long address)
-{
-	u64 *leaf = kernel_leaf(address);
-
-	return leaf && !(*leaf & _PAGE_NX) && is_text(type_at(address)) ? *(u8 *)address : INT3;
-}
-
 static u64 site_bytes(unsigned long site)
 {
 	u64 bytes = 0;
 	int i;
 
 	for (i = LONGEST_SITE - 1; i >= 0; i--)
-		bytes = bytes << 8 | text_byte(site + i);
+		bytes = bytes << 8 | monitor_read_text(site + i);
 	return bytes;
 }
 
@@ -80,7 +72,7 @@ static long check_write(struct monitor_cpu *cpu, const struct patch *patch, int 
 
 	for (i = -MARGIN; i < to + MARGIN; i++)
 		window[MARGIN + i] = i >= from && i < to ? patch->bytes >> 8 * i :
-							   text_byte(patch->site + i);
+							   monitor_read_text(patch->site + i);
 	if (find_sequence(window, MARGIN + to + MARGIN) && !weakened(BULKHEAD_WEAK_SCAN))
 		return monitor_refuse(cpu, BULKHEAD_SEQUENCE, patch->site, patch->bytes);
 	return 0;

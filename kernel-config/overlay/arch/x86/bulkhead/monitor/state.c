@@ -10,4 +10,12 @@ u64 *bulkhead_kernel_root;
 unsigned int bulkhead_nr_cpus;
 struct monitor_cpu *bulkhead_cpus;
 
+unsigned int bulkhead_nr_compartments;
+struct compartment *bulkhead_compartments;
+unsigned int bulkhead_nr_rules;
+struct rule *bulkhead_rules;
+struct holding *bulkhead_holdings;
+unsigned long bulkhead_stack_area;
+struct activation *bulkhead_activations;
+
 atomic_t monitor_lock ____cacheline_aligned;

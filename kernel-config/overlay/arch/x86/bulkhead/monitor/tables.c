@@ -40,7 +40,7 @@ static int check_leaf(int type, u64 old, u64 new)
 	if (type == FRAME_USER_PTE)
 		return new & _PAGE_PRESENT && !(new & _PAGE_USER) ? BULKHEAD_BAD_ENTRY : ALLOWED;
 
-	if (old & _PAGE_PRESENT && frame_type(entry_pfn(old)) != FRAME_PLAIN)
+	if (old & _PAGE_PRESENT && (frame_type(entry_pfn(old)) != FRAME_PLAIN || entry_key(old)))
 		return BULKHEAD_PINNED;
 	if (!(new & _PAGE_PRESENT))
 		return ALLOWED;

@@ -21,7 +21,7 @@ static bool in_module_area(u64 start, u64 pages)
 	       pages <= (MODULES_END - start) / PAGE_SIZE;
 }
 
-static u64 *direct_leaf(unsigned long pfn)
+u64 *monitor_direct_leaf(unsigned long pfn)
 {
 	u64 *leaf = kernel_leaf((unsigned long)frame_address(pfn));
 
@@ -44,8 +44,8 @@ static bool freeze_page(unsigned long address)
 	if (!leaf)
 		return false;
 	pfn = entry_pfn(*leaf);
-	alias = pfn < bulkhead_nr_frames ? direct_leaf(pfn) : NULL;
-	if (!alias)
+	alias = pfn < bulkhead_nr_frames ? monitor_direct_leaf(pfn) : NULL;
+	if (!alias || owner_of(pfn))
 		return false;
 
 	if (frame_type(pfn) == FRAME_TEXT) {
@@ -130,7 +130,7 @@ long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages)
 	for_each_page(address, start, pages) {
 		u64 *leaf = kernel_leaf(address);
 		unsigned long pfn = entry_pfn(*leaf);
-		u64 *alias = direct_leaf(pfn);
+		u64 *alias = monitor_direct_leaf(pfn);
 
 		/* Or a freeze and a release would be a way to read text. */
 		set_leaf(alias, FRAME_FROZEN, _PAGE_NX | _PAGE_RW);
@@ -144,12 +144,22 @@ long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages)
 	return 0;
 }
 
+/* What cannot be executed is as good as int3. */
+u8 monitor_read_text(unsigned long address)
+{
+	u64 *leaf = kernel_leaf(address);
+
+	if (!leaf || *leaf & _PAGE_NX || !is_text(frame_type(entry_pfn(*leaf))))
+		return 0xcc;
+	return *(u8 *)address;
+}
+
 /* Through the direct map. Its key keeps the other CPUs out while it is writable. */
 void monitor_write_text(unsigned long address, u8 byte)
 {
 	unsigned long pfn = entry_pfn(*kernel_leaf(address));
 	u8 *target = (u8 *)frame_address(pfn) + address % PAGE_SIZE;
-	u64 *alias = direct_leaf(pfn);
+	u64 *alias = monitor_direct_leaf(pfn);
 
 	set_leaf(alias, FRAME_TEXT, _PAGE_NX | _PAGE_RW);
 	invalidate_page((unsigned long)target);

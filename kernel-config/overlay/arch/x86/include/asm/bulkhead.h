@@ -7,6 +7,9 @@
 #include <linux/types.h>
 
 struct pt_regs;
+struct stack_info;
+struct task_struct;
+struct unwind_state;
 
 #ifdef CONFIG_BULKHEAD
 
@@ -21,7 +24,7 @@ static __always_inline bool bulkhead_active(void)
 /* The monitor is on, or will be when the kernel has booted. */
 bool bulkhead_wanted(void);
 void bulkhead_reserve_memory(void);
-void bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
+bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
 			unsigned long address);
 
 bool bulkhead_is_sealed(const void *text);
@@ -33,16 +36,24 @@ void bulkhead_finish_patches(void);
 
 unsigned long bulkhead_module_offset(void);
 
+void bulkhead_double_fault(struct pt_regs *regs);
+bool bulkhead_in_private_stack(unsigned long *stack, struct task_struct *task,
+			       struct stack_info *info);
+bool bulkhead_unwind_gate(struct unwind_state *state);
+void bulkhead_follow_unwinder(struct unwind_state *state, unsigned long **stack,
+			      struct stack_info *info);
+
 #else
 
 static inline bool bulkhead_active(void) { return false; }
 static inline bool bulkhead_wanted(void) { return false; }
 static inline void bulkhead_reserve_memory(void) { }
 
-static inline void bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
+static inline bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
 				      unsigned long address)
 {
 	WARN_ON_ONCE(1);
+	return false;
 }
 
 static inline bool bulkhead_is_sealed(const void *text) { return false; }
@@ -57,6 +68,20 @@ static inline const void *bulkhead_clean_branch(const void *site, const void *co
 static inline void bulkhead_begin_patch(void *site, const u8 *text, int size) { }
 static inline void bulkhead_finish_patches(void) { }
 static inline unsigned long bulkhead_module_offset(void) { return 0; }
+static inline void bulkhead_double_fault(struct pt_regs *regs) { }
+
+static inline bool bulkhead_in_private_stack(unsigned long *stack, struct task_struct *task,
+					     struct stack_info *info)
+{
+	return false;
+}
+
+static inline bool bulkhead_unwind_gate(struct unwind_state *state) { return false; }
+
+static inline void bulkhead_follow_unwinder(struct unwind_state *state, unsigned long **stack,
+					    struct stack_info *info)
+{
+}
 
 #endif
 

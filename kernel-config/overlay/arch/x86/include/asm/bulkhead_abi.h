@@ -9,13 +9,29 @@
 #define BULKHEAD_KEY_CORE	0
 #define BULKHEAD_KEY_TEXT	1
 #define BULKHEAD_KEY_MONITOR	2
+#define BULKHEAD_KEY_TRANSIT	3	/* where the CPU pushes an NMI, whoever runs */
+#define BULKHEAD_KEY_PARKED	4	/* compartments that have no key just now */
+#define BULKHEAD_FIRST_KEY	5
+#define BULKHEAD_FIRST_SEALED	14
+#define BULKHEAD_NR_KEYS	16
 
 #define PKRS_NO_ACCESS(key)	(3 << (2 * (key)))
 #define PKRS_NO_WRITE(key)	(2 << (2 * (key)))
 
 #define BULKHEAD_PKRS_MONITOR	0
 #define BULKHEAD_PKRS_CORE	(PKRS_NO_ACCESS(BULKHEAD_KEY_TEXT) | \
-				 PKRS_NO_WRITE(BULKHEAD_KEY_MONITOR))
+				 PKRS_NO_WRITE(BULKHEAD_KEY_MONITOR) | \
+				 BULKHEAD_PKRS_SEALED)
+#define BULKHEAD_PKRS_SEALED	0xa0000000
+
+/* These come from assembly. */
+#define BULKHEAD_ENTER		64	/* (gate, frame, core stack): gives the function */
+#define BULKHEAD_LEAVE		65	/* (gate, frame): gives the core stack */
+#define BULKHEAD_SUSPEND	66	/* (ip, error code): gives the core stack */
+#define BULKHEAD_RESUME		67	/* (stack, -, core stack, or 0 after a trap) */
+
+/* The gate that pairs with every entry. */
+#define BULKHEAD_RETURN_GATE	0
 
 /* The protections that bulkhead.weaken= takes away, to show that their tests can fail. */
 #define BULKHEAD_WEAK_KEYS	0x01
@@ -77,6 +93,21 @@ enum bulkhead_request {
 
 	/* (kind, address, value): log what was stopped outside the monitor. */
 	BULKHEAD_REPORT,
+	/* The same, with the note in this CPU's mailbox. */
+	BULKHEAD_REPORT_NOTE,
+
+	/* (compartment, core text, init text), each text as start << 32 | end. */
+	BULKHEAD_LOAD,
+	/* (compartment, gate, function): put a gate in the table, if the policy has it. */
+	BULKHEAD_REGISTER,
+	/* (compartment): remove its gates, and disown all its pages. */
+	BULKHEAD_UNLOAD,
+	/* (compartment, address, pages): put its key on these. */
+	BULKHEAD_CLAIM,
+	/* (frame, pages): give these back to the core. */
+	BULKHEAD_DISOWN,
+	/* (address, size): zero part of a sealed page. */
+	BULKHEAD_WIPE,
 };
 
 enum bulkhead_violation {
@@ -95,6 +126,13 @@ enum bulkhead_violation {
 	BULKHEAD_SEQUENCE,
 	BULKHEAD_BAD_SITE,
 	BULKHEAD_STALE_TLB,
+	BULKHEAD_BAD_CALL,
+	BULKHEAD_BAD_FREE,
+	BULKHEAD_BAD_RETURN,
+	BULKHEAD_BAD_ARGUMENT,
+	BULKHEAD_BAD_GATE,
+	BULKHEAD_BAD_TRANSFER,
+	BULKHEAD_OVERFLOW,
 	BULKHEAD_BAD_REQUEST,
 	BULKHEAD_NR_VIOLATIONS,
 };

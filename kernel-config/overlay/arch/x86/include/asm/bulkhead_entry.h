@@ -46,6 +46,52 @@
 .Ldeliver_\@:
 .endm
 
+/* PKRS tells, whatever the interrupted code has done to its registers. */
+.macro JUMP_UNLESS_IN_COMPARTMENT label:req
+	cmpl	$0, bulkhead_nr_compartments(%rip)
+	je	\label
+	cmpb	$0, bulkhead_locked(%rip)
+	je	\label
+	movl	$MSR_IA32_PKRS, %ecx
+	rdmsr
+	testb	$PKRS_NO_WRITE(BULKHEAD_KEY_CORE), %al
+	jz	\label
+.endm
+
+/*
+ * A handler runs with the core's rights. These two follow BULKHEAD_CHECK_TRAP, and
+ * leave in %r13, which was 0, the stack of the compartment that they suspended.
+ * The first also moves pt_regs to the core's stack, and returns from error_entry.
+ */
+.macro BULKHEAD_LEAVE_PRIVATE_STACK
+	JUMP_UNLESS_IN_COMPARTMENT .Lin_core_\@
+	jmp	bulkhead_trap_gate
+.Lin_core_\@:
+.endm
+
+.macro BULKHEAD_SUSPEND_ON_IST
+	JUMP_UNLESS_IN_COMPARTMENT .Lin_core_\@
+	movl	$BULKHEAD_SUSPEND, %edi
+	xorl	%edx, %edx
+	call	bulkhead_enter
+	movl	%eax, %r13d
+.Lin_core_\@:
+.endm
+
+/* From here to the iret, only an IST stack may be written. */
+.macro BULKHEAD_RESUME_COMPARTMENT
+	testl	%r13d, %r13d
+	jz	.Lin_core_\@
+	movl	$BULKHEAD_RESUME, %edi
+	movl	%r13d, %esi
+	xorl	%ecx, %ecx
+	call	bulkhead_enter
+	testq	%rax, %rax
+	jz	.Lin_core_\@
+	ud2
+.Lin_core_\@:
+.endm
+
 #else
 
 #define SYSCALL_SCRATCH	cpu_tss_rw + TSS_sp2
@@ -54,6 +100,15 @@
 .endm
 
 .macro BULKHEAD_DEFER_NMI
+.endm
+
+.macro BULKHEAD_LEAVE_PRIVATE_STACK
+.endm
+
+.macro BULKHEAD_SUSPEND_ON_IST
+.endm
+
+.macro BULKHEAD_RESUME_COMPARTMENT
 .endm
 
 #endif

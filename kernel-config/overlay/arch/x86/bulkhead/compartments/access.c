@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Holding what a compartment does to shared memory, and whom it calls, against its policy. */
+#include <linux/hash.h>
+#include <linux/slab.h>
+#include <asm/trap_pf.h>
+
+#include "compartments.h"
+
+/* Too large for a stack that may be deep. Interrupts are off while it is in use. */
+static DEFINE_PER_CPU(struct target, targets);
+
+/* Returns, with interrupts still off, if the module may go on all the same. */
+static __printf(7, 8) void lacks_rule(struct domain *domain, bool may_learn,
+				      enum bulkhead_violation kind, u64 address, u64 value,
+				      unsigned long ip, const char *format, ...)
+{
+	char *rule = this_cpu_ptr(&targets)->scratch;
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(rule, KSYM_NAME_LEN, format, args);
+	va_end(args);
+
+	if (!may_learn || !bulkhead_learning || !bulkhead_learn(domain, rule))
+		bulkhead_violation(domain, kind, address, value, ip, rule);
+}
+
+static bool is_granted(struct domain *domain, const struct target *target, size_t size)
+{
+	const struct rule *rule = NULL;
+
+	if (target->access != GRANTABLE)
+		return false;
+	while ((rule = bulkhead_find_rule(domain->id, RULE_WRITE, target->name, rule)))
+		if (target->is_shapeless ||
+		    (target->offset >= rule->low && target->offset + size <= rule->high))
+			return true;
+	return false;
+}
+
+void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
+			  unsigned long ip)
+{
+	struct target *target;
+	unsigned long flags;
+	size_t part;
+
+	local_irq_save(flags);
+	target = this_cpu_ptr(&targets);
+	for (; size; address += part, size -= part) {
+		bulkhead_describe(domain, address, target);
+		part = min(size, target->extent);
+		if (target->access == OWN || is_granted(domain, target, part))
+			continue;
+
+		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_STORE, address, part, ip,
+			   "write %s %lu %zu", target->name, target->offset,
+			   target->is_shapeless ? 1 : part);
+		if (target->access == NOT_WRITABLE)
+			bulkhead_stop_task(domain->compartment);
+	}
+	local_irq_restore(flags);
+}
+
+void bulkhead_check_free(struct domain *domain, unsigned long address, unsigned long ip)
+{
+	struct target *target;
+	unsigned long flags;
+
+	if (ZERO_OR_NULL_PTR(address))
+		return;
+	/* What free_percpu() takes is an offset. */
+	if (address < PAGE_OFFSET)
+		address += per_cpu_offset(0);
+
+	local_irq_save(flags);
+	target = this_cpu_ptr(&targets);
+	bulkhead_describe(domain, address, target);
+	if (target->access != OWN && (target->access != GRANTABLE ||
+				      !bulkhead_find_rule(domain->id, RULE_FREE, target->name, NULL)))
+		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_FREE, address, 0, ip,
+			   "free %s", target->name);
+	local_irq_restore(flags);
+}
+
+/* An import reached through a pointer keeps its clauses. */
+static const struct rule *find_exit(struct domain *domain, unsigned long function)
+{
+	const struct rule *rule = &bulkhead_rules[domain->compartment->first_rule];
+
+	for (; rule < &bulkhead_rules[domain->compartment->end_rule]; rule++)
+		if (rule->kind == RULE_EXIT && rule->target == function)
+			return rule;
+	return NULL;
+}
+
+/* Returns the rule that allows it; NULL if there is none, and the policy only logs. */
+const struct rule *bulkhead_check_call(struct domain *domain, unsigned long function,
+				       unsigned long ip)
+{
+	u64 *known = &domain->known_calls[hash_long(function, ilog2(KNOWN_CALLS))];
+	u64 last = READ_ONCE(*known);
+	const struct rule *rule;
+	struct target *target;
+	unsigned long flags;
+
+	if (last >> 32 == (u32)function)
+		return &bulkhead_rules[(u32)last];
+
+	local_irq_save(flags);
+	target = this_cpu_ptr(&targets);
+	bulkhead_describe_function(function, target);
+	rule = find_exit(domain, function);
+	if (!rule && target->access == GRANTABLE)
+		rule = bulkhead_find_rule(domain->id, RULE_CALL, target->name, NULL);
+	if (rule)
+		WRITE_ONCE(*known, function << 32 | (rule - bulkhead_rules));
+	else
+		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_CALL, function, 0, ip,
+			   "call %s", target->name);
+	local_irq_restore(flags);
+	return rule;
+}
+
+/* A key stopped a store by a compartment. Interrupts are off. */
+bool bulkhead_handle_store(struct pt_regs *regs, unsigned long address)
+{
+	struct domain *domain = bulkhead_domain_of_stack(regs->sp);
+	u64 *leaf = kernel_leaf(address);
+
+	bulkhead_raise_deferred_nmi();
+	/* The page became its own after this CPU had seen it. */
+	if (leaf && owner_of(entry_pfn(*leaf)) == domain->id &&
+	    held_at(entry_pfn(*leaf)) == (address & PAGE_MASK) && *leaf & _PAGE_RW)
+		return true;
+
+	atomic_long_inc(&domain->stores);
+	if (!bulkhead_emulate_store(domain, regs, bulkhead_cpus[smp_processor_id()].store, address)) {
+		bulkhead_check_store(domain, address, 1, regs->ip);
+		bulkhead_fatal_violation(domain, BULKHEAD_STORE, address, 0, regs->ip,
+					 "shared memory, by an instruction that cannot be emulated");
+	}
+	return true;
+}
+
+/* A key stopped a store by the core. If it was a compartment's, say whose; the fault goes on. */
+bool bulkhead_report_sealed_store(struct pt_regs *regs, unsigned long error_code,
+				  unsigned long address)
+{
+	u64 *leaf = kernel_leaf(address);
+	struct compartment *compartment;
+
+	if (!leaf || frame_type(entry_pfn(*leaf)) != FRAME_SEALED)
+		return false;
+
+	compartment = &bulkhead_compartments[owner_of(entry_pfn(*leaf))];
+	bulkhead_log_violation(compartment, BULKHEAD_STORE, address, error_code, regs->ip,
+			       "its sealed data, written by the core");
+	if (compartment->action == ACTION_HALT)
+		bulkhead_stop_task(compartment);
+	return true;
+}

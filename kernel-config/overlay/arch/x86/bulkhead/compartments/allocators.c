@@ -1,0 +1,303 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The imports that allocate, served from the caller's own memory. Freeing needs no
+ * such help: the core's functions know private memory when they see it.
+ */
+#include <linux/mm.h>
+#include <linux/slab.h>
+#include <linux/vmalloc.h>
+#include <linux/xarray.h>
+
+#include "../../../../mm/slab.h"
+#include "compartments.h"
+
+#define NONE	-1
+
+struct call {
+	struct domain *domain;
+	struct gate_frame *frame;
+	const void *stack_arguments;
+	unsigned long function;
+	const struct service *service;
+};
+
+/* The last three say which argument is which. */
+struct service {
+	const char *import;
+	void *(*serve)(struct call *call);
+	s8 size, gfp, node;
+};
+
+#define ARGUMENT(call, what)	argument((call)->frame, (call)->service->what)
+
+static gfp_t gfp_of(struct call *call)
+{
+	return (__force gfp_t)ARGUMENT(call, gfp);
+}
+
+static void *as_usual(struct call *call)
+{
+	bulkhead_call_out(call->frame, call->function, call->stack_arguments);
+	return (void *)call->frame->ax;
+}
+
+static void *from_heap(struct call *call, size_t size)
+{
+	int node = call->service->node == NONE ? NUMA_NO_NODE : ARGUMENT(call, node);
+
+	return bulkhead_heap_alloc(call->domain, size, gfp_of(call), node);
+}
+
+static void *serve_kmalloc(struct call *call)
+{
+	return from_heap(call, ARGUMENT(call, size));
+}
+
+/* The core cannot fill a sealed heap, so there these two give shared memory. */
+static void *duplicate(struct call *call, size_t size)
+{
+	const void *original = (void *)call->frame->di;
+	void *copy;
+
+	if (call->domain->compartment->is_sealed || !original)
+		return as_usual(call);
+	copy = from_heap(call, size);
+	return copy ? memcpy(copy, original, size) : NULL;
+}
+
+static void *serve_kmemdup(struct call *call)
+{
+	return duplicate(call, ARGUMENT(call, size));
+}
+
+static void *serve_kstrdup(struct call *call)
+{
+	return duplicate(call, call->frame->di ? strlen((char *)call->frame->di) + 1 : 0);
+}
+
+static void *serve_krealloc(struct call *call)
+{
+	void *old = (void *)call->frame->di, *new;
+	size_t size = ARGUMENT(call, size);
+
+	if (call->domain->compartment->is_sealed)
+		return as_usual(call);
+	new = from_heap(call, size);
+	if (new && !ZERO_OR_NULL_PTR(old))
+		memcpy(new, old, min(size, ksize(old)));
+	if (new)
+		kfree(old);
+	return new;
+}
+
+static void *serve_vmalloc(struct call *call)
+{
+	size_t size = ARGUMENT(call, size);
+	void *area = as_usual(call);
+
+	BUG_ON(area && !bulkhead_claim(call->domain, area, PFN_UP(size)));
+	return area;
+}
+
+static void *serve_kvmalloc(struct call *call)
+{
+	size_t size = ARGUMENT(call, size);
+	void *area;
+
+	if (size <= 2 * PAGE_SIZE || !gfpflags_allow_blocking(gfp_of(call)))
+		return serve_kmalloc(call);
+	area = size <= INT_MAX ? __vmalloc(size, gfp_of(call)) : NULL;
+	BUG_ON(area && !bulkhead_claim(call->domain, area, PFN_UP(size)));
+	return area;
+}
+
+/* Here the size is an order. */
+static void *claim_pages(struct call *call, void *address, unsigned int order)
+{
+	BUG_ON(address && !bulkhead_claim(call->domain, address, 1UL << order));
+	return address;
+}
+
+static void *serve_pages(struct call *call)
+{
+	unsigned int order = ARGUMENT(call, size);
+	struct page *page = as_usual(call);
+
+	claim_pages(call, page ? page_address(page) : NULL, order);
+	return page;
+}
+
+static void *serve_page_address(struct call *call)
+{
+	unsigned int order = call->service->size == NONE ? 0 : ARGUMENT(call, size);
+
+	return claim_pages(call, as_usual(call), order);
+}
+
+static struct kmem_cache **own_cache(struct domain *domain, struct kmem_cache *cache)
+{
+	unsigned int i;
+
+	for (i = 0; i < OWN_CACHES; i++)
+		if (READ_ONCE(domain->caches[i]) == cache)
+			return &domain->caches[i];
+	return NULL;
+}
+
+/* What the core allocates from the cache stays shared, as does a cache that does not qualify. */
+static void *serve_cache_create(struct call *call)
+{
+	struct kmem_cache *cache = as_usual(call), **slot = own_cache(call->domain, NULL);
+
+	if (cache && slot && !(cache->flags & SLAB_TYPESAFE_BY_RCU) &&
+	    cache->align <= HEAP_GRAIN && cache->object_size <= PAGE_SIZE)
+		cmpxchg(slot, NULL, cache);
+	return cache;
+}
+
+static void *serve_cache_destroy(struct call *call)
+{
+	struct kmem_cache **slot = own_cache(call->domain, (void *)call->frame->di);
+
+	if (slot)
+		WRITE_ONCE(*slot, NULL);
+	return as_usual(call);
+}
+
+static void *serve_cache_alloc(struct call *call)
+{
+	struct kmem_cache *cache = (void *)call->frame->di;
+	void *object;
+
+	if (!own_cache(call->domain, cache))
+		return as_usual(call);
+	object = from_heap(call, cache->object_size);
+	if (object && cache->ctor)
+		cache->ctor(object);
+	return object;
+}
+
+/*
+ * Per-CPU memory cannot have a key, so its owner's stores are made for it. The
+ * index is the complement of the start, so that the next entry is the one below.
+ */
+static DEFINE_XARRAY_FLAGS(percpu_owners, XA_FLAGS_LOCK_IRQ);
+
+static void *serve_percpu(struct call *call)
+{
+	unsigned long size = ARGUMENT(call, size), flags;
+	void __percpu *ptr = (void __percpu __force *)as_usual(call);
+	int error;
+
+	if (!ptr)
+		return NULL;
+	xa_lock_irqsave(&percpu_owners, flags);
+	error = xa_err(__xa_store(&percpu_owners, ~(unsigned long)ptr,
+				  xa_mk_value(size * MAX_COMPARTMENTS + call->domain->id),
+				  GFP_ATOMIC));
+	xa_unlock_irqrestore(&percpu_owners, flags);
+	if (!error)
+		return (void __force *)ptr;
+	free_percpu(ptr);
+	return NULL;
+}
+
+void bulkhead_percpu_freed(void __percpu *ptr)
+{
+	unsigned long flags;
+
+	if (!xa_load(&percpu_owners, ~(unsigned long)ptr))
+		return;
+	xa_lock_irqsave(&percpu_owners, flags);
+	__xa_erase(&percpu_owners, ~(unsigned long)ptr);
+	xa_unlock_irqrestore(&percpu_owners, flags);
+}
+
+/* Returns 0 for the core. Then *@extent is the least that the allocator hands out. */
+unsigned int bulkhead_percpu_owner(unsigned long address, unsigned long *extent)
+{
+	unsigned long index, offset, value;
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu) {
+		offset = address - per_cpu_offset(cpu);
+		index = ~offset;
+		value = xa_to_value(xa_find(&percpu_owners, &index, ULONG_MAX, XA_PRESENT));
+		if (offset - ~index < value / MAX_COMPARTMENTS) {
+			*extent = ~index + value / MAX_COMPARTMENTS - offset;
+			return value % MAX_COMPARTMENTS;
+		}
+	}
+	*extent = PCPU_MIN_ALLOC_SIZE - address % PCPU_MIN_ALLOC_SIZE;
+	return 0;
+}
+
+void bulkhead_forget_percpu(struct domain *domain)
+{
+	unsigned long index;
+	void *entry;
+
+	xa_for_each(&percpu_owners, index, entry)
+		if (xa_to_value(entry) % MAX_COMPARTMENTS == domain->id)
+			xa_erase_irq(&percpu_owners, index);
+}
+
+/* The module has overrun a buffer on its own stack. The stock function would panic. */
+static void *serve_smashed_stack(struct call *call)
+{
+	bulkhead_fatal_violation(call->domain, BULKHEAD_OVERFLOW, 0, 0, call->frame->ip,
+				 "a buffer on its stack");
+	return NULL;
+}
+
+static const struct service services[] = {
+	{ },
+	{ "__kmalloc",			serve_kmalloc,		0,	1,	NONE },
+	{ "__kmalloc_node",		serve_kmalloc,		0,	1,	2 },
+	{ "__kmalloc_node_track_caller", serve_kmalloc,		0,	1,	2 },
+	{ "kmalloc_trace",		serve_kmalloc,		2,	1,	NONE },
+	{ "kmalloc_node_trace",		serve_kmalloc,		3,	1,	2 },
+	{ "kmalloc_large",		serve_kmalloc,		0,	1,	NONE },
+	{ "kmalloc_large_node",		serve_kmalloc,		0,	1,	2 },
+	{ "kvmalloc_node",		serve_kvmalloc,		0,	1,	2 },
+	{ "kmemdup",			serve_kmemdup,		1,	2,	NONE },
+	{ "kstrdup",			serve_kstrdup,		NONE,	1,	NONE },
+	{ "krealloc",			serve_krealloc,		1,	2,	NONE },
+	{ "kmem_cache_create",		serve_cache_create },
+	{ "kmem_cache_create_usercopy",	serve_cache_create },
+	{ "kmem_cache_destroy",		serve_cache_destroy },
+	{ "kmem_cache_alloc",		serve_cache_alloc,	NONE,	1,	NONE },
+	{ "kmem_cache_alloc_node",	serve_cache_alloc,	NONE,	1,	2 },
+	{ "kmem_cache_alloc_lru",	serve_cache_alloc,	NONE,	2,	NONE },
+	{ "__alloc_pages",		serve_pages,		1 },
+	{ "alloc_pages",		serve_pages,		1 },
+	{ "__get_free_pages",		serve_page_address,	1 },
+	{ "get_zeroed_page",		serve_page_address,	NONE },
+	{ "vmalloc",			serve_vmalloc,		0 },
+	{ "vzalloc",			serve_vmalloc,		0 },
+	{ "vmalloc_node",		serve_vmalloc,		0 },
+	{ "vzalloc_node",		serve_vmalloc,		0 },
+	{ "__vmalloc",			serve_vmalloc,		0 },
+	{ "__alloc_percpu",		serve_percpu,		0 },
+	{ "__alloc_percpu_gfp",		serve_percpu,		0 },
+	{ "__stack_chk_fail",		serve_smashed_stack },
+};
+
+/* 0 if the import is called as it is. */
+unsigned int bulkhead_find_service(const char *import)
+{
+	unsigned int i;
+
+	for (i = 1; i < ARRAY_SIZE(services); i++)
+		if (!strcmp(services[i].import, import))
+			return i;
+	return 0;
+}
+
+void bulkhead_serve(struct domain *domain, const struct rule *exit, struct gate_frame *frame,
+		    const void *stack_arguments)
+{
+	struct call call = { domain, frame, stack_arguments, exit->target, &services[exit->service] };
+
+	frame->ax = (unsigned long)call.service->serve(&call);
+}

@@ -1,0 +1,162 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The core's side of compartments. It runs with the core's rights, so no
+ * compartment can change what it decides by.
+ */
+#ifndef _BULKHEAD_COMPARTMENTS_H
+#define _BULKHEAD_COMPARTMENTS_H
+
+#include <linux/kallsyms.h>
+#include <linux/list.h>
+#include <linux/module.h>
+#include <linux/spinlock.h>
+#include <linux/sysfs.h>
+
+#include "../bulkhead.h"
+#include "frame.h"
+#include "state.h"
+
+struct slab;
+struct vm_struct;
+
+#define HEAP_GRAIN	64	/* so that one word has a bit for each object of a page */
+#define HEAP_CLASSES	(PAGE_SIZE / HEAP_GRAIN)
+#define OWN_CACHES	16
+#define KNOWN_CALLS	64
+
+/* A loaded module and its compartment. */
+struct domain {
+	unsigned int id;
+	struct compartment *compartment;
+	struct module *mod;
+	unsigned long first_stub, last_stub;	/* of entries */
+
+	raw_spinlock_t stack_lock;
+	unsigned int idle_stack;
+	unsigned int stacks;
+
+	struct list_head heap[HEAP_CLASSES];	/* pages with room */
+	struct kmem_cache *caches[OWN_CACHES];
+
+	u64 known_calls[KNOWN_CALLS];		/* the low half of an address, and its rule */
+	atomic_long_t entries, exits, stores, violations;
+};
+
+struct private_stack {
+	struct domain *domain;
+	struct task_struct *task;	/* NULL while it is idle */
+	struct entry_frame *entry;
+	unsigned int next_idle;
+};
+
+/* What lies at an address, in the words of the policy. */
+struct target {
+	char name[2 * MODULE_NAME_LEN + KSYM_NAME_LEN];
+	unsigned long offset;
+	unsigned long extent;	/* from the address to the end of the object */
+	bool is_shapeless;	/* offsets mean nothing */
+	enum { GRANTABLE, OWN, NOT_GRANTABLE, NOT_WRITABLE } access;
+	char scratch[KSYM_NAME_LEN];
+};
+
+/* access.c. The checks return only if the module may go on. */
+void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
+			  unsigned long ip);
+void bulkhead_check_free(struct domain *domain, unsigned long address, unsigned long ip);
+const struct rule *bulkhead_check_call(struct domain *domain, unsigned long function,
+				       unsigned long ip);
+bool bulkhead_handle_store(struct pt_regs *regs, unsigned long address);
+bool bulkhead_report_sealed_store(struct pt_regs *regs, unsigned long error_code,
+				  unsigned long address);
+
+/* allocators.c */
+unsigned int bulkhead_find_service(const char *import);
+void bulkhead_serve(struct domain *domain, const struct rule *exit, struct gate_frame *frame,
+		    const void *stack_arguments);
+unsigned int bulkhead_percpu_owner(unsigned long address, unsigned long *extent);
+void bulkhead_forget_percpu(struct domain *domain);
+
+/* crossing.c */
+void bulkhead_run_entry(struct entry_frame *entry);
+
+/* emulate.c */
+bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u8 *code,
+			    unsigned long fault_address);
+
+/* gates.S */
+void bulkhead_call_out(struct gate_frame *frame, unsigned long target, const void *arguments);
+
+/* heap.c */
+void bulkhead_init_heap(struct domain *domain);
+void *bulkhead_heap_alloc(struct domain *domain, size_t size, gfp_t gfp, int node);
+bool bulkhead_is_heap_page(struct page *page);
+bool bulkhead_claim(struct domain *domain, const void *start, unsigned long pages);
+void bulkhead_quarantine(struct page *page, unsigned int order);
+void bulkhead_abandon_heap(struct domain *domain);
+
+/* learn.c */
+extern bool bulkhead_learning;
+extern struct bin_attribute bulkhead_learned_attr;
+bool bulkhead_learn(struct domain *domain, const char *rule);
+
+/* load.c */
+extern struct domain **bulkhead_domains;
+int bulkhead_confine_module(struct module *mod, const Elf64_Ehdr *elf, const void *file,
+			    size_t size);
+int bulkhead_bypass_gates(struct module *mod, const Elf64_Ehdr *elf);
+void bulkhead_release_module(void *region);
+
+/* policy.c */
+extern atomic_long_t bulkhead_overhead;
+void *bulkhead_alloc_overhead(size_t size);
+void bulkhead_load_policy(void);
+void bulkhead_set_compartment_types(void);
+unsigned int bulkhead_find_compartment(const char *name);
+const struct rule *bulkhead_find_rule(unsigned int id, enum rule_kind kind, const char *name,
+				      const struct rule *after);
+
+/* report.c. Stopping and fatal ones do not return, but objtool would not believe __noreturn. */
+extern struct bin_attribute bulkhead_compartments_attr;
+unsigned int bulkhead_count_loaded(void);
+unsigned long bulkhead_count_pages(void);
+void bulkhead_log_violation(const struct compartment *compartment, enum bulkhead_violation kind,
+			    u64 address, u64 value, unsigned long ip, const char *target);
+void bulkhead_stop_task(const struct compartment *compartment);
+void bulkhead_violation(struct domain *domain, enum bulkhead_violation kind, u64 address,
+			u64 value, unsigned long ip, const char *target);
+void bulkhead_fatal_violation(struct domain *domain, enum bulkhead_violation kind,
+			      u64 address, u64 value, unsigned long ip, const char *target);
+
+/* stacks.c */
+extern struct private_stack *bulkhead_stacks;
+int bulkhead_reserve_stacks(void);
+unsigned int bulkhead_get_stack(struct domain *domain);
+void bulkhead_put_stack(unsigned int stack);
+void bulkhead_free_stacks(struct domain *domain);
+void bulkhead_stack_overflowed(unsigned long sp, unsigned long ip);
+
+static inline unsigned long stack_top(unsigned int stack)
+{
+	return bulkhead_stack_area + (stack + 1) * STACK_SLOT_SIZE;
+}
+
+static inline unsigned long stack_bottom(unsigned int stack)
+{
+	return stack_top(stack) - STACK_PAGES * PAGE_SIZE;
+}
+
+static inline struct domain *bulkhead_domain_of_stack(unsigned long sp)
+{
+	return stack_at(sp) ? bulkhead_stacks[stack_at(sp)].domain : NULL;
+}
+
+/* tags.c */
+unsigned long bulkhead_object_site(struct slab *slab, unsigned int index);
+struct vm_struct *bulkhead_area_of(struct page *page);
+
+/* targets.c. With interrupts off. */
+int bulkhead_index_percpu_symbols(void);
+void bulkhead_describe(struct domain *domain, unsigned long address, struct target *target);
+void bulkhead_describe_function(unsigned long address, struct target *target);
+
+#endif /* _BULKHEAD_COMPARTMENTS_H */

@@ -1,0 +1,218 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * A call into a compartment. The core runs the module much as a hypervisor runs a
+ * guest: until it returns, or wants a function called. That function runs here, on
+ * the core's stack and with its rights, once the arguments have been checked.
+ */
+#include <linux/mm.h>
+#include <linux/sched.h>
+
+#include "compartments.h"
+
+#define REFUSED		1UL	/* in the lowest bit of leaving.frame */
+
+struct leaving {
+	unsigned long frame;	/* 0 if the monitor did not let the compartment run */
+	unsigned long gate;	/* as the monitor saw it */
+};
+
+struct leaving bulkhead_run(int request, unsigned long gate_or_stack, struct gate_frame *to,
+			    const struct gate_frame *from, unsigned long words);
+extern char bulkhead_call_returns[];
+
+#define FRAME_WORDS	(sizeof(struct gate_frame) / sizeof(long))
+
+#define for_each_clause(clause, gate) \
+	for (clause = (gate) + 1; clause->kind >= RULE_RANGE; clause++)
+
+static bool is_in_range(const struct rule *range, u64 value)
+{
+	if (range->is_signed)
+		return sign_extend64(value, range->bits - 1) >= (s64)range->low &&
+		       sign_extend64(value, range->bits - 1) <= (s64)range->high;
+	value &= GENMASK_ULL(range->bits - 1, 0);
+	return value >= range->low && value <= range->high;
+}
+
+static struct page *whole_page(unsigned long address)
+{
+	struct page *page;
+
+	if (!PAGE_ALIGNED(address) || address < PAGE_OFFSET || address >= (unsigned long)high_memory ||
+	    !virt_addr_valid(address))
+		return NULL;
+	page = virt_to_page(address);
+	if (PageSlab(page) || PageReserved(page) || PageCompound(page) || !page_count(page) ||
+	    bulkhead_is_heap_page(page))
+		return NULL;
+	return page;
+}
+
+/* Revoke, shoot down, and only then let the callee see the page. */
+static bool give_page(struct domain *domain, unsigned long address)
+{
+	struct page *page = whole_page(address);
+
+	if (!page || owner_of(page_to_pfn(page)) != domain->id || irqs_disabled() || !in_task())
+		return false;
+	bulkhead_request(BULKHEAD_DISOWN, page_to_pfn(page), 1, 0);
+	bulkhead_flush_all();
+	return true;
+}
+
+/* Another compartment may pass on only a page that it has just given up. */
+static bool was_given(const struct gate_frame *caller, int number)
+{
+	const struct gate_frame *exit = (void *)caller->r13;
+	const struct rule *clause;
+
+	if (caller->ip != (unsigned long)bulkhead_call_returns)
+		return true;
+	if (exit->gate < bulkhead_nr_rules)
+		for_each_clause(clause, &bulkhead_rules[exit->gate])
+			if (clause->kind == RULE_GIVE && clause->argument == number)
+				return true;
+	return false;
+}
+
+static bool take_page(struct domain *domain, const struct gate_frame *caller, int number)
+{
+	unsigned long address = argument(caller, number);
+	struct page *page = whole_page(address);
+
+	return page && !owner_of(page_to_pfn(page)) && was_given(caller, number) &&
+	       bulkhead_claim(domain, (void *)address, 1);
+}
+
+static void check_clauses(struct domain *domain, const struct rule *gate,
+			  const struct gate_frame *frame)
+{
+	const struct rule *clause;
+
+	for_each_clause(clause, gate) {
+		unsigned long value = argument(frame, clause->argument);
+
+		switch (clause->kind) {
+		case RULE_RANGE:
+			if (!is_in_range(clause, value))
+				bulkhead_violation(domain, BULKHEAD_BAD_ARGUMENT, clause->argument, value,
+						   frame->ip, gate->name);
+			break;
+		case RULE_WRITES:
+			if (value)
+				bulkhead_check_store(domain, value, clause->low, frame->ip);
+			break;
+		case RULE_WRITES_SIZED:
+			if (value)
+				bulkhead_check_store(domain, value, argument(frame, clause->low),
+						     frame->ip);
+			break;
+		case RULE_FREES:
+			bulkhead_check_free(domain, value, frame->ip);
+			break;
+		case RULE_TAKE:
+			if (!take_page(domain, frame, clause->argument))
+				bulkhead_violation(domain, BULKHEAD_BAD_TRANSFER, value, 0, frame->ip,
+						   gate->name);
+			break;
+		case RULE_GIVE:
+			if (!give_page(domain, value))
+				bulkhead_fatal_violation(domain, BULKHEAD_BAD_TRANSFER, value, 0,
+							 frame->ip, gate->name);
+			break;
+		}
+	}
+}
+
+/* @frame is a copy, which the compartment cannot change between check and call. */
+static void call_out(struct domain *domain, struct gate_frame *frame, const void *arguments)
+{
+	const struct rule *exit;
+	unsigned long target;
+
+	atomic_long_inc(&domain->exits);
+	if (frame->gate < bulkhead_nr_rules) {
+		exit = &bulkhead_rules[frame->gate];
+		target = exit->target;
+	} else {
+		target = frame->gate;
+		exit = bulkhead_check_call(domain, target, frame->ip);
+	}
+
+	if (exit && exit->kind == RULE_EXIT) {
+		check_clauses(domain, exit, frame);
+		if (exit->service)
+			return bulkhead_serve(domain, exit, frame, arguments);
+	}
+	bulkhead_call_out(frame, target, arguments);
+}
+
+/* The stack's top is padded, so that the arguments of a call never run off it. */
+static struct gate_frame *first_frame(unsigned int stack)
+{
+	return (struct gate_frame *)(stack_top(stack) - STACK_ARGUMENTS * sizeof(long)) - 1;
+}
+
+static void adopt_results(struct gate_frame *caller, const struct gate_frame *results)
+{
+	memcpy(&caller->r11, &results->r11,
+	       offsetof(struct gate_frame, flags) - offsetof(struct gate_frame, r11));
+	caller->flags = (caller->flags & ~X86_EFLAGS_IF) | (results->flags & X86_EFLAGS_IF);
+}
+
+static void enable_interrupts_if(unsigned long flags)
+{
+	if (flags & X86_EFLAGS_IF)
+		local_irq_enable();
+}
+
+/* From bulkhead_entry_gate, with interrupts off. */
+void bulkhead_run_entry(struct entry_frame *entry)
+{
+	struct gate_frame *caller = &entry->caller, *top, *private, frame;
+	const struct rule *gate = &bulkhead_rules[caller->gate];
+	struct domain *domain;
+	struct leaving left;
+	unsigned int stack;
+
+	BUG_ON(caller->gate >= bulkhead_nr_rules || gate->kind != RULE_ENTRY || !gate->target);
+	domain = bulkhead_domains[gate->compartment];
+	atomic_long_inc(&domain->entries);
+	check_clauses(domain, gate, caller);
+
+	stack = bulkhead_get_stack(domain);
+	bulkhead_stacks[stack].entry = entry;
+	top = first_frame(stack);
+	left = bulkhead_run(BULKHEAD_ENTER, caller->gate, top, caller, FRAME_WORDS + gate->argument);
+
+	for (;;) {
+		BUG_ON(!left.frame);
+		bulkhead_raise_deferred_nmi();
+		private = (void *)(left.frame & ~REFUSED);
+		if ((unsigned long)private < stack_bottom(stack) || private > top)
+			bulkhead_fatal_violation(domain, BULKHEAD_BAD_RETURN, left.frame & ~REFUSED, 0,
+						 gate->target, gate->name);
+		frame = *private;
+		frame.gate = left.gate;
+		if (frame.gate == BULKHEAD_RETURN_GATE)
+			break;
+
+		entry->exit = private;
+		if (left.frame & REFUSED)
+			bulkhead_fatal_violation(domain, BULKHEAD_BAD_CALL, frame.gate, 0, frame.ip,
+						 "no gate of its own, and no function");
+		enable_interrupts_if(frame.flags);
+		call_out(domain, &frame, private + 1);
+		frame.flags = (frame.flags & ~X86_EFLAGS_IF) | (native_save_fl() & X86_EFLAGS_IF);
+		local_irq_disable();
+		entry->exit = NULL;
+
+		left = bulkhead_run(BULKHEAD_RESUME, stack, private, &frame, FRAME_WORDS);
+	}
+
+	if (left.frame & REFUSED)
+		bulkhead_violation(domain, BULKHEAD_BAD_RETURN, (unsigned long)private,
+				   (unsigned long)top, gate->target, gate->name);
+	adopt_results(caller, &frame);
+	bulkhead_put_stack(stack);
+}

@@ -1,0 +1,224 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The stack switches of a crossing; crossing.c has the rest. A stub in the module
+ * pushes the number of a gate and jumps here. Every register is kept, since some
+ * of the kernel's functions have conventions of their own.
+ *
+ * Only code with a compartment's rights writes its stack, so sealing covers it.
+ */
+#include <linux/linkage.h>
+#include <asm/export.h>
+#include <asm/nospec-branch.h>
+#include <asm/ptrace-abi.h>
+#include <asm/segment.h>
+#include <asm/unwind_hints.h>
+
+#include "../state.h"
+#include "frame.h"
+
+#define CALLEE_SAVED		rbx, rbp, r12, r13, r14, r15
+#define CALLEE_SAVED_BACKWARDS	r15, r14, r13, r12, rbp, rbx
+#define SCRATCH			rdi, rsi, rdx, rcx, rax, r8, r9, r10, r11
+#define SCRATCH_BACKWARDS	r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
+
+.macro push_all registers:vararg
+.irp register, \registers
+	pushq	%\register
+.endr
+.endm
+
+.macro pop_all registers:vararg
+.irp register, \registers
+	popq	%\register
+.endr
+.endm
+
+/* Without the monitor, the loader has made each gate's number its target. */
+.macro start_gate
+	cmpb	$0, bulkhead_locked(%rip)
+	jne	.Lon_\@
+	RET
+.Lon_\@:
+	pushfq
+	cli
+	push_all SCRATCH, CALLEE_SAVED
+.endm
+
+.macro pop_frame
+	pop_all	CALLEE_SAVED_BACKWARDS, SCRATCH_BACKWARDS
+	popfq
+.endm
+
+/*
+ * Call the monitor to leave a compartment. It returns with the core's rights, so
+ * the address that it returns to must not be where the compartment can write.
+ */
+.macro leave_compartment
+	.pushsection .rodata, "a"
+	.balign	8
+.Lslot_\@:
+	.quad	.Lback_\@
+	.popsection
+	leaq	.Lslot_\@(%rip), %rsp
+	jmp	bulkhead_enter
+.Lback_\@:
+	UNWIND_HINT_EMPTY
+.endm
+
+	.text
+
+SYM_CODE_START(bulkhead_entry_gate)
+	UNWIND_HINT sp_reg=ORC_REG_SP sp_offset=16 type=UNWIND_HINT_TYPE_CALL
+	start_gate
+	pushq	$0
+	movq	%rsp, %rdi
+	call	bulkhead_run_entry
+SYM_INNER_LABEL(bulkhead_entry_returns, SYM_L_GLOBAL)
+	addq	$8, %rsp
+	pop_frame
+	leaq	8(%rsp), %rsp
+	RET
+SYM_CODE_END(bulkhead_entry_gate)
+EXPORT_SYMBOL(bulkhead_entry_gate)
+
+/*
+ * struct leaving bulkhead_run(request, gate or stack, to, from, words)
+ *
+ * Copy a frame to the private stack and run the compartment from there, until it
+ * returns or calls out. With interrupts off.
+ */
+SYM_CODE_START(bulkhead_run)
+	UNWIND_HINT_FUNC
+	push_all CALLEE_SAVED
+	movq	%rdx, %r12
+	movq	%rcx, %r13
+	movq	%r8, %r14
+	movq	%rsp, %rcx
+	movq	FRAME_IP(%r13), %r8
+	call	bulkhead_enter
+	testq	%rax, %rax
+	jz	.Linside
+	xorl	%eax, %eax
+	pop_all	CALLEE_SAVED_BACKWARDS
+	RET
+
+.Linside:
+	UNWIND_HINT_EMPTY
+	movq	%r12, %rdi
+	movq	%r13, %rsi
+	movq	%r14, %rcx
+	rep movsq
+	movq	%r12, %rsp
+	testq	%rdx, %rdx
+	jz	.Lresume
+	movq	%rdx, FRAME_GATE(%rsp)
+	leaq	bulkhead_return_gate(%rip), %rax
+	movq	%rax, FRAME_IP(%rsp)
+	pop_frame
+	RET
+.Lresume:
+	pop_frame
+	leaq	8(%rsp), %rsp
+	RET
+SYM_CODE_END(bulkhead_run)
+
+SYM_CODE_START(bulkhead_return_gate)
+	UNWIND_HINT_EMPTY
+	pushq	$0
+	pushq	$BULKHEAD_RETURN_GATE
+	jmp	bulkhead_exit_gate
+SYM_CODE_END(bulkhead_return_gate)
+
+SYM_CODE_START(bulkhead_exit_gate)
+	UNWIND_HINT sp_reg=ORC_REG_SP sp_offset=16 type=UNWIND_HINT_TYPE_CALL
+	start_gate
+	movq	%rsp, %r12
+	movq	FRAME_GATE(%rsp), %r13
+	movl	$BULKHEAD_LEAVE, %edi
+	movq	%r13, %rsi
+	movq	%r12, %rdx
+	movq	FRAME_IP(%rsp), %r8
+	leave_compartment
+	testq	%rdx, %rdx
+	jz	.Lnot_in_compartment
+	movq	%rdx, %rsp
+
+	/* Return from bulkhead_run(). The lowest bit of the frame is the verdict. */
+	andl	$1, %eax
+	andq	$~1, %r12
+	orq	%r12, %rax
+	movq	%r13, %rdx
+	pop_all	CALLEE_SAVED_BACKWARDS
+	RET
+
+.Lnot_in_compartment:
+	movq	%r12, %rsp
+	ud2
+SYM_CODE_END(bulkhead_exit_gate)
+EXPORT_SYMBOL(bulkhead_exit_gate)
+
+/* From error_entry, on a private stack. Returns as that does, with pt_regs in %rax. */
+SYM_CODE_START(bulkhead_trap_gate)
+	UNWIND_HINT_EMPTY
+	popq	%r12
+	movq	%rsp, %r14
+	movl	$BULKHEAD_SUSPEND, %edi
+	movq	RIP(%r14), %rsi
+	movq	ORIG_RAX(%r14), %rdx
+	leave_compartment
+	movl	%eax, %r13d
+
+	leaq	-FRAME_SIZE(%rdx), %rsp
+	movq	%r14, %rsi
+	movq	%rsp, %rdi
+	movl	$FRAME_SIZE / 8, %ecx
+	rep movsq
+	movq	$__KERNEL_CS, CS(%rsp)
+	movq	%rsp, %rax
+	pushq	%r12
+	RET
+SYM_CODE_END(bulkhead_trap_gate)
+
+/*
+ * void bulkhead_call_out(struct gate_frame *frame, target, stack arguments)
+ *
+ * Call @target on this stack, with the scratch registers in @frame, and put them
+ * back there. The callee finds @frame in %r13.
+ */
+SYM_FUNC_START(bulkhead_call_out)
+	push_all CALLEE_SAVED
+	movq	%rdi, %r13
+	movq	%rsi, %r12
+	subq	$STACK_ARGUMENTS * 8, %rsp
+	movq	%rdx, %rsi
+	movq	%rsp, %rdi
+	movl	$STACK_ARGUMENTS, %ecx
+	rep movsq
+
+	offset = FRAME_R11
+.irp register, SCRATCH_BACKWARDS
+	movq	offset(%r13), %\register
+	offset = offset + 8
+.endr
+	call	__x86_indirect_thunk_r12
+SYM_INNER_LABEL(bulkhead_call_returns, SYM_L_GLOBAL)
+	offset = FRAME_R11
+.irp register, SCRATCH_BACKWARDS
+	movq	%\register, offset(%r13)
+	offset = offset + 8
+.endr
+
+	addq	$STACK_ARGUMENTS * 8, %rsp
+	pop_all	CALLEE_SAVED_BACKWARDS
+	RET
+SYM_FUNC_END(bulkhead_call_out)
+
+/* void bulkhead_abandon_stack(new stack, sp, ip): go on in bulkhead_stack_overflowed(). */
+SYM_CODE_START(bulkhead_abandon_stack)
+	UNWIND_HINT_EMPTY
+	movq	%rdi, %rsp
+	movq	%rsi, %rdi
+	movq	%rdx, %rsi
+	call	bulkhead_stack_overflowed
+	ud2
+SYM_CODE_END(bulkhead_abandon_stack)

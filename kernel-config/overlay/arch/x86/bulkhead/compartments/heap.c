@@ -1,0 +1,231 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * A compartment's private heap.
+ *
+ * SLUB keeps its free list inside the objects, where an overflow or a use after
+ * free could aim the allocator anywhere. Here a page holds nothing but objects of
+ * one size, and its struct page, which the compartment cannot write, has the rest:
+ * their size in private, and a bit for each free one in index.
+ *
+ * kfree() and its kin find these objects by their not being in a slab.
+ */
+#include <linux/llist.h>
+#include <linux/mm.h>
+#include <linux/slab.h>
+#include <linux/workqueue.h>
+
+#include "compartments.h"
+
+#define QUARANTINE_DELAY	(HZ / 20)
+
+static DEFINE_RAW_SPINLOCK(heap_lock);
+static LLIST_HEAD(quarantined);
+
+void bulkhead_init_heap(struct domain *domain)
+{
+	unsigned int class;
+
+	for (class = 0; class < HEAP_CLASSES; class++)
+		INIT_LIST_HEAD(&domain->heap[class]);
+}
+
+bool bulkhead_claim(struct domain *domain, const void *start, unsigned long pages)
+{
+	return !bulkhead_request(BULKHEAD_CLAIM, domain->id, start, pages).error;
+}
+
+/* Nothing else sets this flag on a page that is neither compound, cached nor a slab. */
+bool bulkhead_is_heap_page(struct page *page)
+{
+	return !PageCompound(page) && !PageSlab(page) && !page->mapping && PagePrivate2(page);
+}
+
+static unsigned long all_free(size_t size)
+{
+	return GENMASK(PAGE_SIZE / size - 1, 0);
+}
+
+static struct list_head *pages_for(struct domain *domain, size_t size)
+{
+	return &domain->heap[size / HEAP_GRAIN - 1];
+}
+
+static struct page *new_page(struct domain *domain, size_t size, gfp_t gfp, int node)
+{
+	gfp_t unwanted = __GFP_COMP | __GFP_ZERO | __GFP_RECLAIMABLE | __GFP_MOVABLE | __GFP_HIGHMEM;
+	struct page *page = alloc_pages_node(node, gfp & ~unwanted, 0);
+
+	if (!page)
+		return NULL;
+	SetPagePrivate2(page);
+	set_page_private(page, size);
+	page->index = all_free(size);
+	BUG_ON(!bulkhead_claim(domain, page_address(page), 1));
+	return page;
+}
+
+static void free_heap_page(struct page *page)
+{
+	ClearPagePrivate2(page);
+	set_page_private(page, 0);
+	page->index = 0;
+	__free_page(page);
+}
+
+/* With heap_lock. */
+static void *take_object(struct page *page)
+{
+	unsigned int number = __ffs(page->index);
+
+	page->index &= ~BIT(number);
+	if (!page->index)
+		list_del_init(&page->lru);
+	return page_address(page) + number * page_private(page);
+}
+
+static void *alloc_large(struct domain *domain, size_t size, gfp_t gfp, int node)
+{
+	void *object = size <= KMALLOC_MAX_SIZE ? kmalloc_large_node(size, gfp, node) : NULL;
+
+	BUG_ON(object && !bulkhead_claim(domain, object, 1UL << get_order(size)));
+	return object;
+}
+
+void *bulkhead_heap_alloc(struct domain *domain, size_t size, gfp_t gfp, int node)
+{
+	unsigned long flags;
+	struct page *page;
+	void *object;
+
+	if (!size)
+		return ZERO_SIZE_PTR;
+	if (size > PAGE_SIZE)
+		return alloc_large(domain, size, gfp, node);
+
+	size = round_up(size, HEAP_GRAIN);
+	raw_spin_lock_irqsave(&heap_lock, flags);
+	page = list_first_entry_or_null(pages_for(domain, size), struct page, lru);
+	if (!page) {
+		raw_spin_unlock_irqrestore(&heap_lock, flags);
+		page = new_page(domain, size, gfp, node);
+		if (!page)
+			return NULL;
+		raw_spin_lock_irqsave(&heap_lock, flags);
+		list_add(&page->lru, pages_for(domain, size));
+	}
+	object = take_object(page);
+	raw_spin_unlock_irqrestore(&heap_lock, flags);
+
+	if (!want_init_on_alloc(gfp))
+		return object;
+	if (domain->compartment->is_sealed)
+		bulkhead_request(BULKHEAD_WIPE, object, size, 0);
+	else
+		memset(object, 0, size);
+	return object;
+}
+
+/* 0 if @object is in no private heap. */
+size_t bulkhead_heap_size(const void *object)
+{
+	struct page *page = virt_to_head_page(object);
+
+	if (!bulkhead_holdings)
+		return 0;
+	if (bulkhead_is_heap_page(page))
+		return page_private(page);
+	return PageHead(page) && owner_of(page_to_pfn(page)) ? page_size(page) : 0;
+}
+
+/* With heap_lock. Returns true if the page is to be freed; a heap keeps one of each size. */
+static bool put_object(struct page *page, unsigned int number, struct domain *domain)
+{
+	size_t size = page_private(page);
+
+	if (domain && !page->index)
+		list_add(&page->lru, pages_for(domain, size));
+	page->index |= BIT(number);
+
+	if (page->index != all_free(size) || (domain && list_is_singular(pages_for(domain, size))))
+		return false;
+	list_del_init(&page->lru);
+	return true;
+}
+
+/* Returns false if @object is none of ours. The page may have outlived its compartment. */
+bool bulkhead_heap_free(const void *object)
+{
+	struct page *page = virt_to_page(object);
+	unsigned int owner, number;
+	bool is_live, is_empty;
+	unsigned long flags;
+	size_t size;
+
+	if (!bulkhead_holdings || !bulkhead_is_heap_page(page))
+		return false;
+	size = page_private(page);
+	number = offset_in_page(object) / size;
+
+	raw_spin_lock_irqsave(&heap_lock, flags);
+	owner = owner_of(page_to_pfn(page));
+	is_live = !(offset_in_page(object) % size) && all_free(size) & ~page->index & BIT(number);
+	is_empty = is_live && put_object(page, number, bulkhead_domains[owner]);
+	raw_spin_unlock_irqrestore(&heap_lock, flags);
+
+	if (is_empty)
+		free_heap_page(page);
+	else if (!is_live)
+		bulkhead_log_violation(&bulkhead_compartments[owner], BULKHEAD_BAD_FREE, (u64)object,
+				       0, _RET_IP_, "an object that is not allocated");
+	return true;
+}
+
+static void release_quarantined(struct work_struct *work)
+{
+	struct llist_node *first = llist_del_all(&quarantined), *node, *next;
+	struct page *page;
+
+	llist_for_each(node, first) {
+		page = container_of((struct list_head *)node, struct page, lru);
+		bulkhead_request(BULKHEAD_DISOWN, page_to_pfn(page), 1UL << page->index, 0);
+	}
+	bulkhead_flush_all();
+	llist_for_each_safe(node, next, first) {
+		page = container_of((struct list_head *)node, struct page, lru);
+		init_page_count(page);
+		__free_pages(page, page->index);
+	}
+}
+
+static DECLARE_DELAYED_WORK(quarantine_work, release_quarantined);
+
+/* A freed page needs a shootdown before anyone else has it, and that cannot be done here. */
+void bulkhead_quarantine(struct page *page, unsigned int order)
+{
+	page->index = order;
+	if (llist_add((struct llist_node *)&page->lru, &quarantined))
+		schedule_delayed_work(&quarantine_work, QUARANTINE_DELAY);
+}
+
+/* Unload the compartment. Objects that are still allocated become the core's. */
+void bulkhead_abandon_heap(struct domain *domain)
+{
+	struct page *page, *next;
+	unsigned int class;
+	LIST_HEAD(empty);
+
+	raw_spin_lock_irq(&heap_lock);
+	for (class = 0; class < HEAP_CLASSES; class++) {
+		list_for_each_entry_safe(page, next, &domain->heap[class], lru) {
+			list_del_init(&page->lru);
+			if (page->index == all_free(page_private(page)))
+				list_add(&page->lru, &empty);
+		}
+	}
+	BUG_ON(bulkhead_request(BULKHEAD_UNLOAD, domain->id, 0, 0).error);
+	raw_spin_unlock_irq(&heap_lock);
+
+	bulkhead_flush_all();
+	list_for_each_entry_safe(page, next, &empty, lru)
+		free_heap_page(page);
+}

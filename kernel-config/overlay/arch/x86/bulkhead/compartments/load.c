@@ -1,0 +1,276 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Putting a module in its compartment as it loads, and taking it out again. */
+#include <crypto/sha2.h>
+#include <linux/module_signature.h>
+#include <linux/moduleloader.h>
+#include <linux/slab.h>
+
+#include "compartments.h"
+
+#define GATES_SECTION	".bulkhead.gates"
+#define GATES_MAGIC	"BKHGATES"
+#define GATES_VERSION	1
+
+/* As `bulkhead-rewrite --policy` writes it. */
+struct gate_table {
+	char magic[8];
+	u32 version;
+	u32 count;
+	struct gate_row {
+		u64 gate;
+		u64 target;
+		u64 stub;
+		enum { ROW_ENTRY = 1, ROW_EXIT } kind;
+		u32 name;
+	} rows[];
+};
+
+struct domain **bulkhead_domains;
+
+#define for_each_gate_row(row, table) \
+	for (row = (table)->rows; row < (table)->rows + (table)->count; row++)
+
+static Elf64_Shdr *find_section(const Elf64_Ehdr *elf, const char *name)
+{
+	Elf64_Shdr *sections = (void *)elf + elf->e_shoff;
+	const char *names = (void *)elf + sections[elf->e_shstrndx].sh_offset;
+	unsigned int i;
+
+	for (i = 1; i < elf->e_shnum; i++)
+		if (sections[i].sh_flags & SHF_ALLOC && !strcmp(names + sections[i].sh_name, name))
+			return &sections[i];
+	return NULL;
+}
+
+/* The core writes struct module all the time, and trusts it: give it a page apart. */
+int module_frob_arch_sections(Elf_Ehdr *elf, Elf_Shdr *sections, char *names, struct module *mod)
+{
+	Elf64_Shdr *section = find_section(elf, ".gnu.linkonce.this_module");
+	unsigned long data = SHF_ALLOC | SHF_WRITE;
+
+	if (!section || !find_section(elf, GATES_SECTION) || bulkhead_why_off)
+		return 0;
+
+	section->sh_addralign = PAGE_SIZE;
+	while (++section < sections + elf->e_shnum) {
+		const char *name = names + section->sh_name;
+
+		/* These are laid out elsewhere. */
+		if (module_init_section(name) || !strcmp(name, ".data..percpu") ||
+		    !strcmp(name, ".data..ro_after_init") || !strcmp(name, "__jump_table"))
+			continue;
+		if ((section->sh_flags & data) == data) {
+			section->sh_addralign = PAGE_SIZE;
+			break;
+		}
+	}
+	return 0;
+}
+
+static __printf(2, 3) int refuse(struct module *mod, const char *format, ...)
+{
+	struct va_format reason = { format };
+	va_list args;
+
+	va_start(args, format);
+	reason.va = &args;
+	pr_err("%s: refused: %pV\n", mod->name, &reason);
+	va_end(args);
+	return -EPERM;
+}
+
+/* NULL if the module has none, or an error. */
+static struct gate_table *find_gates(struct module *mod, const Elf64_Ehdr *elf)
+{
+	Elf64_Shdr *section = find_section(elf, GATES_SECTION);
+	struct gate_table *table = section ? (void *)section->sh_addr : NULL;
+	struct gate_row *row;
+
+	if (!table)
+		return NULL;
+	if (section->sh_size < sizeof(*table) || memcmp(table->magic, GATES_MAGIC, 8) ||
+	    table->version != GATES_VERSION || section->sh_flags & SHF_WRITE ||
+	    struct_size(table, rows, table->count) > section->sh_size)
+		goto bad;
+	for_each_gate_row(row, table)
+		if (row->name >= section->sh_size ||
+		    !memchr((void *)table + row->name, 0, section->sh_size - row->name))
+			goto bad;
+	return table;
+bad:
+	return ERR_PTR(refuse(mod, GATES_SECTION " is not of version %d; confine the module again",
+			      GATES_VERSION));
+}
+
+/* Without the monitor a confined module runs as any other. See start_gate. */
+int bulkhead_bypass_gates(struct module *mod, const Elf64_Ehdr *elf)
+{
+	struct gate_table *table = find_gates(mod, elf);
+	struct gate_row *row;
+
+	if (IS_ERR_OR_NULL(table))
+		return PTR_ERR_OR_ZERO(table);
+	for_each_gate_row(row, table)
+		row->gate = row->target;
+	return 0;
+}
+
+static bool has_hash(const u8 *file, size_t size, const u8 *wanted)
+{
+	const size_t marker = strlen(MODULE_SIG_STRING);
+	const size_t trailer = sizeof(struct module_signature) + marker;
+	u8 hash[SHA256_DIGEST_SIZE];
+
+	if (size > trailer && !memcmp(file + size - marker, MODULE_SIG_STRING, marker)) {
+		const struct module_signature *signature = (void *)file + size - trailer;
+
+		size -= min(size, trailer + be32_to_cpu(signature->sig_len));
+	}
+	sha256(file, size, hash);
+	return !memcmp(hash, wanted, sizeof(hash));
+}
+
+static u64 text_of(const struct module_layout *layout)
+{
+	unsigned long start = (unsigned long)layout->base;
+
+	return start << 32 | (u32)(start + layout->text_size);
+}
+
+static int register_gates(struct domain *domain, struct gate_table *table)
+{
+	struct gate_row *row;
+
+	domain->first_stub = ULONG_MAX;
+	for_each_gate_row(row, table) {
+		enum rule_kind kind = row->kind == ROW_ENTRY ? RULE_ENTRY : RULE_EXIT;
+		const char *name = (char *)table + row->name;
+		const struct rule *rule = bulkhead_find_rule(domain->id, kind, name, NULL);
+
+		/* A weak import that nothing defines is never called. */
+		if (kind == RULE_EXIT && !row->target) {
+			row->gate = ULONG_MAX;
+			continue;
+		}
+		if (!rule)
+			bulkhead_log_violation(domain->compartment, BULKHEAD_BAD_GATE, row->target, 0,
+					       row->stub, name);
+		if (!rule || bulkhead_request(BULKHEAD_REGISTER, domain->id, rule - bulkhead_rules,
+					      row->target).error)
+			return refuse(domain->mod, "its policy does not allow the %s %s",
+				      kind == RULE_ENTRY ? "entry" : "exit", name);
+
+		row->gate = rule - bulkhead_rules;
+		if (kind == RULE_ENTRY) {
+			domain->first_stub = min_t(u64, domain->first_stub, row->stub);
+			domain->last_stub = max_t(u64, domain->last_stub, row->stub);
+		}
+	}
+	return 0;
+}
+
+static bool claim_layout(struct domain *domain, const struct module_layout *layout)
+{
+	void *page = layout->base + max(layout->ro_size, layout->ro_after_init_size);
+
+	for (; page < layout->base + layout->size; page += PAGE_SIZE)
+		if (page != domain->mod && !bulkhead_claim(domain, page, 1))
+			return false;
+	return true;
+}
+
+static int claim_data(struct domain *domain)
+{
+	BUILD_BUG_ON(sizeof(struct module) > PAGE_SIZE);
+
+	if (!claim_layout(domain, &domain->mod->core_layout) ||
+	    !claim_layout(domain, &domain->mod->init_layout))
+		return -EPERM;
+	bulkhead_flush_all();
+	return 0;
+}
+
+/* On failure, the loader frees the module's memory, and that undoes this. */
+int bulkhead_confine_module(struct module *mod, const Elf64_Ehdr *elf, const void *file,
+			    size_t size)
+{
+	unsigned int id = bulkhead_find_compartment(mod->name);
+	struct gate_table *table = find_gates(mod, elf);
+	struct domain *domain;
+	long error;
+
+	if (IS_ERR(table))
+		return PTR_ERR(table);
+	if (!id && !table)
+		return 0;
+	if (!id)
+		return refuse(mod, "it is confined, and the policy that was locked at boot lacks it");
+	if (!table || !has_hash(file, size, bulkhead_compartments[id].sha256))
+		return refuse(mod, "it is not the module that its policy was made for");
+	/* The loader lets a name be used again before the last user's memory is freed. */
+	if (READ_ONCE(bulkhead_domains[id]))
+		return -EBUSY;
+
+	domain = kzalloc(sizeof(*domain), GFP_KERNEL);
+	if (!domain)
+		return -ENOMEM;
+	error = bulkhead_request(BULKHEAD_LOAD, id, text_of(&mod->core_layout),
+				 text_of(&mod->init_layout)).error;
+	if (error) {
+		kfree(domain);
+		return error == -ENOSPC ? refuse(mod, "both keys for sealed modules are in use") : error;
+	}
+
+	domain->id = id;
+	domain->compartment = &bulkhead_compartments[id];
+	domain->mod = mod;
+	raw_spin_lock_init(&domain->stack_lock);
+	bulkhead_init_heap(domain);
+	atomic_long_add(ksize(domain), &bulkhead_overhead);
+	/* Pairs with the readers' dependency on the pointer. */
+	smp_store_release(&bulkhead_domains[id], domain);
+
+	return register_gates(domain, table) ?:
+	       domain->compartment->is_sealed ? 0 : claim_data(domain);
+}
+
+/* Just before its init function. Until now the core had parameters and static keys to set. */
+int bulkhead_start_module(struct module *mod)
+{
+	unsigned int id = bulkhead_find_compartment(mod->name);
+
+	return id && bulkhead_compartments[id].is_sealed ? claim_data(bulkhead_domains[id]) : 0;
+}
+
+static void release(struct domain *domain)
+{
+	bulkhead_abandon_heap(domain);
+	bulkhead_free_stacks(domain);
+	bulkhead_forget_percpu(domain);
+	WRITE_ONCE(bulkhead_domains[domain->id], NULL);
+	atomic_long_sub(ksize(domain), &bulkhead_overhead);
+	synchronize_rcu_expedited();
+	kfree(domain);
+}
+
+/* The loader is freeing @region, which may be any module's, and either of its two. */
+void bulkhead_release_module(void *region)
+{
+	struct domain *domain, *going = NULL;
+	unsigned int id;
+
+	rcu_read_lock();
+	for (id = 1; id < bulkhead_nr_compartments; id++) {
+		domain = READ_ONCE(bulkhead_domains[id]);
+		if (!domain)
+			continue;
+		/* Other functions will come to have these addresses. */
+		memset64(domain->known_calls, 0, KNOWN_CALLS);
+		if (domain->mod->core_layout.base == region)
+			going = domain;
+	}
+	rcu_read_unlock();
+
+	if (going)
+		release(going);
+}

@@ -1,0 +1,310 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Reading the policy that `bulkhead-rewrite policy compile` made. This happens
+ * once, before lock-down puts the result out of the kernel's reach.
+ */
+#include <linux/cred.h>
+#include <linux/jhash.h>
+#include <linux/kernel_read_file.h>
+#include <linux/sizes.h>
+#include <linux/vmalloc.h>
+#include <asm/cpu_entry_area.h>
+
+#include "../../../../kernel/module/internal.h"
+#include "compartments.h"
+
+#define POLICY_PATH	"/etc/bulkhead/policy"
+#define POLICY_HEADER	"bulkhead-policy 1"
+#define MAX_POLICY_SIZE	SZ_16M
+#define MAX_WORDS	6
+#define BUCKETS		8192
+#define NR_ARGUMENTS	6
+
+atomic_long_t bulkhead_overhead;
+
+static char *text;
+static size_t text_size;
+static u32 *buckets;
+
+struct parser {
+	struct compartment *compartments;
+	struct rule *rules;
+	unsigned int nr_compartments, nr_rules;
+	char *words[MAX_WORDS];
+	int nr_words;
+};
+
+/* Memory that the machine would not use without compartments. It is never freed. */
+void *bulkhead_alloc_overhead(size_t size)
+{
+	atomic_long_add(PAGE_ALIGN(size), &bulkhead_overhead);
+	return vzalloc(size);
+}
+
+static u32 *bucket_for(unsigned int id, enum rule_kind kind, const char *name)
+{
+	return &buckets[jhash(name, strlen(name), id * 8 + kind) % BUCKETS];
+}
+
+/* The first such rule, or the next @after one. */
+const struct rule *bulkhead_find_rule(unsigned int id, enum rule_kind kind, const char *name,
+				      const struct rule *after)
+{
+	u32 next = after ? after->next : *bucket_for(id, kind, name);
+	const struct rule *rule;
+
+	for (; next; next = rule->next) {
+		rule = &bulkhead_rules[next];
+		if (rule->compartment == id && rule->kind == kind && !strcmp(rule->name, name))
+			return rule;
+	}
+	return NULL;
+}
+
+unsigned int bulkhead_find_compartment(const char *name)
+{
+	unsigned int id;
+
+	for (id = 1; id < bulkhead_nr_compartments; id++)
+		if (!strcmp(bulkhead_compartments[id].name, name))
+			return id;
+	return 0;
+}
+
+static bool parse_module(struct parser *parser)
+{
+	static const char *const actions[] = { "log", "kill", "halt" };
+	struct compartment *compartment = &parser->compartments[parser->nr_compartments++];
+	char **words = parser->words;
+	int action;
+
+	if (parser->nr_words != 6 || parser->nr_compartments > MAX_COMPARTMENTS)
+		return false;
+
+	action = match_string(actions, ARRAY_SIZE(actions), words[4]);
+	compartment->name = words[1];
+	compartment->action = action;
+	compartment->first_rule = parser->nr_rules;
+	compartment->end_rule = parser->nr_rules;
+	return action >= 0 && strlen(words[1]) < MODULE_NAME_LEN &&
+	       strlen(words[2]) == 2 * sizeof(compartment->sha256) &&
+	       !hex2bin(compartment->sha256, words[2], sizeof(compartment->sha256)) &&
+	       !kstrtou32(words[3], 10, &compartment->group) &&
+	       !kstrtobool(words[5], &compartment->is_sealed);
+}
+
+static bool parse_range(struct rule *rule, char **words)
+{
+	rule->is_signed = words[2][0] == 's';
+	if ((!rule->is_signed && words[2][0] != 'u') || kstrtou8(words[2] + 1, 10, &rule->bits) ||
+	    rule->bits < 8 || rule->bits > 64)
+		return false;
+	if (rule->is_signed)
+		return !kstrtos64(words[3], 10, (s64 *)&rule->low) &&
+		       !kstrtos64(words[4], 10, (s64 *)&rule->high);
+	return !kstrtou64(words[3], 10, &rule->low) && !kstrtou64(words[4], 10, &rule->high);
+}
+
+static bool parse_clause(struct rule *rule, char **words)
+{
+	const struct rule *previous = rule - 1;
+
+	if (previous->compartment != rule->compartment ||
+	    (previous->kind > RULE_EXIT && previous->kind < RULE_RANGE) ||
+	    kstrtou8(words[1], 10, &rule->argument) || rule->argument >= NR_ARGUMENTS)
+		return false;
+
+	switch (rule->kind) {
+	case RULE_RANGE:
+		return parse_range(rule, words);
+	case RULE_WRITES:
+		return !kstrtou64(words[2], 10, &rule->low);
+	case RULE_WRITES_SIZED:
+		return !kstrtou64(words[2], 10, &rule->low) && rule->low < NR_ARGUMENTS;
+	}
+	return true;
+}
+
+static bool parse_write(struct rule *rule, char **words)
+{
+	u64 size;
+
+	if (kstrtou64(words[2], 10, &rule->low) || kstrtou64(words[3], 10, &size) ||
+	    check_add_overflow(rule->low, size, &rule->high))
+		return false;
+	return strcmp(rule->name, "slab:cred_jar") || rule->high <= offsetofend(struct cred, usage);
+}
+
+static unsigned long find_export(const char *name)
+{
+	struct find_symbol_arg wanted = { .name = name, .gplok = true };
+	bool is_found;
+
+	/* No module has loaded yet. */
+	preempt_disable();
+	is_found = find_symbol(&wanted);
+	preempt_enable();
+	return is_found ? kernel_symbol_value(wanted.sym) : 0;
+}
+
+static bool parse_rule(struct parser *parser)
+{
+	static const char *const kinds[] = {
+		"entry", "exit", "call", "write", "free",
+		"range", "writes", "writes-sized", "frees", "take", "give",
+	};
+	static const u8 nr_words[] = { 3, 2, 2, 4, 2, 5, 3, 3, 2, 2, 2 };
+	int kind = match_string(kinds, ARRAY_SIZE(kinds), parser->words[0]);
+	unsigned int id = parser->nr_compartments - 1, number = parser->nr_rules++;
+	struct rule *rule = &parser->rules[number];
+	char **words = parser->words;
+
+	if (kind < 0 || parser->nr_words != nr_words[kind] || !id)
+		return false;
+	rule->kind = kind;
+	rule->compartment = id;
+	parser->compartments[id].end_rule = parser->nr_rules;
+	if (kind >= RULE_RANGE)
+		return parse_clause(rule, words);
+
+	rule->name = words[1];
+	rule->next = xchg(bucket_for(id, kind, rule->name), number);
+	if (kind == RULE_EXIT) {
+		rule->export = find_export(rule->name);
+		rule->service = rule->export ? bulkhead_find_service(rule->name) : 0;
+	}
+	if (kind == RULE_ENTRY)
+		return !kstrtou8(words[2], 10, &rule->argument) && rule->argument <= STACK_ARGUMENTS;
+	return kind != RULE_WRITE || parse_write(rule, words);
+}
+
+static bool parse_line(struct parser *parser, char *line)
+{
+	for (parser->nr_words = 0; line && parser->nr_words < MAX_WORDS; parser->nr_words++)
+		parser->words[parser->nr_words] = strsep(&line, " ");
+	if (line)
+		return false;
+	return strcmp(parser->words[0], "module") ? parse_rule(parser) : parse_module(parser);
+}
+
+/* Returns the number of the first bad line, or 0. */
+static unsigned int parse(struct parser *parser)
+{
+	unsigned int number = 1;
+	char *rest = text;
+
+	if (strcmp(strsep(&rest, "\n"), POLICY_HEADER))
+		return number;
+	while (rest && *rest) {
+		number++;
+		if (!parse_line(parser, strsep(&rest, "\n")))
+			return number;
+	}
+	return 0;
+}
+
+static size_t count(const char *needle)
+{
+	size_t found = 0, length = strlen(needle);
+	const char *next;
+
+	for (next = text; (next = strchr(next, needle[0])); next++)
+		found += !strncmp(next, needle, length);
+	return found;
+}
+
+static int read_policy(void)
+{
+	void *file = NULL;
+	ssize_t size;
+
+	size = kernel_read_file_from_path(POLICY_PATH, 0, &file, MAX_POLICY_SIZE, NULL,
+					  READING_POLICY);
+	if (size < 0)
+		return size;
+
+	text_size = size + 1;
+	text = bulkhead_alloc_overhead(text_size);
+	if (text)
+		memcpy(text, file, size);
+	vfree(file);
+	return text ? 0 : -ENOMEM;
+}
+
+static int load_policy(void)
+{
+	/* Number 0 of each is taken. A rule past the last ends the clauses of a gate. */
+	struct parser parser = { .nr_compartments = 1, .nr_rules = 1 };
+	unsigned int bad_line;
+	int error = read_policy();
+
+	if (error)
+		return error;
+
+	parser.compartments = bulkhead_alloc_overhead((count("\nmodule") + 1) *
+						      sizeof(*parser.compartments));
+	parser.rules = bulkhead_alloc_overhead((count("\n") + 2) * sizeof(*parser.rules));
+	buckets = bulkhead_alloc_overhead(BUCKETS * sizeof(*buckets));
+	if (!parser.compartments || !parser.rules || !buckets)
+		return -ENOMEM;
+
+	parser.compartments[0].name = "core";
+	bad_line = parse(&parser);
+	if (bad_line) {
+		pr_err(POLICY_PATH ":%u: not understood; make it with bulkhead-rewrite policy compile\n",
+		       bad_line);
+		return -EINVAL;
+	}
+
+	bulkhead_domains = bulkhead_alloc_overhead(parser.nr_compartments * sizeof(void *));
+	bulkhead_activations = bulkhead_alloc_overhead(NR_STACKS * sizeof(*bulkhead_activations));
+	if (!bulkhead_domains || !bulkhead_activations || bulkhead_reserve_stacks() ||
+	    bulkhead_index_percpu_symbols())
+		return -ENOMEM;
+	bulkhead_holdings = bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_holdings));
+	if (!bulkhead_holdings)
+		return -ENOMEM;
+
+	bulkhead_rules = parser.rules;
+	bulkhead_nr_rules = parser.nr_rules;
+	bulkhead_compartments = parser.compartments;
+	bulkhead_nr_compartments = parser.nr_compartments;
+	return 0;
+}
+
+void bulkhead_load_policy(void)
+{
+	int error = load_policy();
+
+	if (!error) {
+		pr_info("locked the policies of %u modules\n", bulkhead_nr_compartments - 1);
+		return;
+	}
+	bulkhead_activations = NULL;
+	if (error != -ENOENT)
+		pr_err(POLICY_PATH ": %pe; no confined module will load\n", ERR_PTR(error));
+}
+
+static void protect(const void *start, size_t size)
+{
+	bulkhead_set_type(start, size, FRAME_MONITOR);
+}
+
+void bulkhead_set_compartment_types(void)
+{
+	unsigned int cpu;
+
+	if (!bulkhead_nr_compartments)
+		return;
+
+	protect(text, text_size);
+	protect(buckets, BUCKETS * sizeof(*buckets));
+	protect(bulkhead_rules, (bulkhead_nr_rules + 1) * sizeof(*bulkhead_rules));
+	protect(bulkhead_compartments, bulkhead_nr_compartments * sizeof(*bulkhead_compartments));
+	protect(bulkhead_holdings, bulkhead_nr_frames * sizeof(*bulkhead_holdings));
+	protect(bulkhead_activations, NR_STACKS * sizeof(*bulkhead_activations));
+
+	for_each_online_cpu(cpu)
+		bulkhead_set_type(&get_cpu_entry_area(cpu)->estacks,
+				  sizeof(struct cea_exception_stacks), FRAME_TRANSIT);
+}

@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What the monitor knows of compartments. Like ../state.h, only it can write this. */
+#ifndef _BULKHEAD_COMPARTMENTS_STATE_H
+#define _BULKHEAD_COMPARTMENTS_STATE_H
+
+#include "../state.h"
+
+#define MAX_COMPARTMENTS	4096	/* a number fits beside a page's address */
+
+/* Stack n is the upper half of slot n, and the lower half its guard. There is no stack 0. */
+#define NR_STACKS		8192
+#define STACK_SLOT_SIZE		(4 * PAGE_SIZE)
+#define STACK_PAGES		2
+
+enum rule_kind {
+	RULE_ENTRY, RULE_EXIT, RULE_CALL, RULE_WRITE, RULE_FREE,
+	/* Clauses, which follow their gate. */
+	RULE_RANGE, RULE_WRITES, RULE_WRITES_SIZED, RULE_FREES, RULE_TAKE, RULE_GIVE,
+};
+
+/* A line of the policy. Those for entries and exits are the switch gate table. */
+struct rule {
+	u8 kind;
+	u8 argument;		/* a clause's; for an entry, its words on the stack */
+	u8 bits;		/* of a range's argument */
+	bool is_signed;
+	u16 compartment;
+	u16 service;		/* what replaces this exit, or 0 */
+	u32 next;		/* with the same hash */
+	const char *name;
+	union {
+		struct {
+			u64 low, high;
+		};
+		struct {
+			unsigned long export;	/* what the kernel exports by this name, or 0 */
+			unsigned long target;	/* 0 until the gate is registered */
+		};
+	};
+};
+
+enum action { ACTION_LOG, ACTION_KILL, ACTION_HALT };
+
+#define BINDING_KEY_MASK	0xff
+#define BINDING_ONE_CPU		0x100
+
+struct compartment {
+	/* From the policy. */
+	const char *name;
+	u8 sha256[32];
+	u32 group;
+	enum action action;
+	bool is_sealed;
+	u32 first_rule, end_rule;
+
+	bool is_loaded;
+	u64 core_text, init_text;	/* the low halves of start and end */
+	atomic_t binding;		/* its key, and how many CPUs run with it */
+	u64 last_entered;
+	u32 first_frame;		/* 0 ends the list; it is the firmware's */
+	u32 pages;
+};
+
+/* One for each frame. An owned frame has its key on one mapping; on all, if it is sealed. */
+struct holding {
+	u32 next, previous;
+	unsigned long address_and_owner;
+};
+
+/* One for each stack: a call into a compartment that has not returned. */
+struct activation {
+	enum { IDLE, RUNNING, CALLING_OUT, TRAPPED } state;
+	u32 compartment;
+	unsigned long return_frame;
+	unsigned long core_sp;
+};
+
+/* Compartment 0 is the core, and rule 0 the return gate. All are 0 without a policy. */
+extern unsigned int bulkhead_nr_compartments;
+extern struct compartment *bulkhead_compartments;
+extern unsigned int bulkhead_nr_rules;
+extern struct rule *bulkhead_rules;
+extern struct holding *bulkhead_holdings;
+extern unsigned long bulkhead_stack_area;
+extern struct activation *bulkhead_activations;
+extern u64 bulkhead_rebinds;
+
+static inline unsigned int owner_of(unsigned long pfn)
+{
+	if (!bulkhead_holdings || pfn >= bulkhead_nr_frames)
+		return 0;
+	return READ_ONCE(bulkhead_holdings[pfn].address_and_owner) % MAX_COMPARTMENTS;
+}
+
+static inline unsigned long held_at(unsigned long pfn)
+{
+	return READ_ONCE(bulkhead_holdings[pfn].address_and_owner) & PAGE_MASK;
+}
+
+static inline int key_of(const struct compartment *compartment)
+{
+	return arch_atomic_read(&compartment->binding) & BINDING_KEY_MASK;
+}
+
+static inline unsigned int stack_at(unsigned long address)
+{
+	unsigned long stack = (address - bulkhead_stack_area) / STACK_SLOT_SIZE;
+
+	return bulkhead_stack_area && stack < NR_STACKS ? stack : 0;
+}
+
+#endif /* _BULKHEAD_COMPARTMENTS_STATE_H */
