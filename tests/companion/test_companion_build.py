@@ -44,8 +44,17 @@ modules_install:
 \techo install >>$(STEPS)
 \tmkdir -p $(MODLIB)
 \tcp $(O)/a.ko $(MODLIB)
+\ttest -z "$(BULKHEAD_POLICY)" || echo confine >>$(STEPS)
 \ttest -z "$(BREAK_INSTALL)"
 \ttouch $(MODLIB)/modules.dep
+"""
+REWRITER = """\
+#!/bin/sh
+case "$1 $2" in
+"policy generate") echo bind >>$STEPS && cp "$7"/* "$5" ;;
+"policy compile") cat "$3"/* >"$7" && ! grep -q bad "$7" ;;
+*) tr a-z A-Z <"$1" >"$2" ;;
+esac
 """
 PATCH = "--- a/main.c\n+++ b/main.c\n@@ -1 +1 @@\n-stock\n+patched\n"
 
@@ -75,7 +84,7 @@ class StandIn:
                 "gate-stubs/monitor.h": "",
                 "patterns/allow.toml": "",
                 "rewriter/engine.py": "",
-                ".venv/bin/bulkhead-rewrite": '#!/bin/sh\ntr a-z A-Z <"$1" >"$2"\n',
+                ".venv/bin/bulkhead-rewrite": REWRITER,
                 "bin/pahole": '#!/bin/sh\ncp "$2" "${1#*=}"\n',
                 "bin/strip": '#!/bin/sh\ncp "$4" "$3"\n',
                 "bin/apt-get": f"#!/bin/sh\necho fetch >>$STEPS\ncp {root}/source.deb .\n",
@@ -172,6 +181,21 @@ def test_nothing_is_done_twice(built):
 def test_a_change_redoes_only_what_depends_on_it(built, file, text, steps):
     write(built.root, {file: text})
     assert built.build() == steps
+
+
+def test_a_policy_is_bound_and_locked_without_linking_again(built):
+    for text in ("first\n", "second\n"):
+        write(built.root, {"kernel-config/policies/a.policy": text})
+        assert built.build() == ["bind", "install", "confine"]
+        assert (built.out / "policy").read_text() == text
+    assert built.build() == []
+    before = built.outputs()
+    write(built.root, {"kernel-config/policies/a.policy": "bad\n"})
+    assert built.start().wait(timeout=60) != 0 and built.outputs() == before
+    built.steps()
+    (built.root / "kernel-config/policies/a.policy").unlink()
+    assert built.build() == ["install"]
+    assert (built.out / "policy").read_text() == "bulkhead-policy 1\n"
 
 
 def test_a_file_that_left_the_overlay_leaves_the_tree(built):
