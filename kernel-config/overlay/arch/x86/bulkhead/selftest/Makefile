@@ -1,1 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-only
+
+obj-$(CONFIG_BULKHEAD_SELFTEST) += bulkhead_selftest.o
+
+bulkhead_selftest-y := main.o probe.o scratch.o
+bulkhead_selftest-y += descriptors.o jump.o jumps.o mappings.o nmi.o ordinary.o patches.o
+bulkhead_selftest-y += reads.o registers.o sealing.o stores.o

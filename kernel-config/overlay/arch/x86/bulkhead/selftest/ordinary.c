@@ -1,0 +1,94 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* What reads or writes text in a stock kernel, and has to work without. */
+#include <linux/completion.h>
+#include <linux/jump_label.h>
+#include <linux/kthread.h>
+#include <linux/sched/task.h>
+#include <linux/static_call.h>
+
+#include "selftest.h"
+
+static int warn(int unused, const char *argument)
+{
+	WARN(1, KBUILD_MODNAME ": this warning was asked for\n");
+	return SUCCEEDED;
+}
+
+static int hit_bug(void *started)
+{
+	complete(started);
+	BUG();
+	return 0;
+}
+
+/* The oops ends a thread of its own, and SIGSEGV is that thread's exit code. */
+static int bug(int unused, const char *argument)
+{
+	DECLARE_COMPLETION_ONSTACK(started);
+	struct task_struct *thread;
+	int code;
+
+	thread = kthread_create(hit_bug, &started, "bulkhead_bug");
+	if (IS_ERR(thread))
+		return PTR_ERR(thread);
+	get_task_struct(thread);
+	wake_up_process(thread);
+	wait_for_completion(&started);
+	kthread_stop(thread);
+	code = thread->exit_code;
+	put_task_struct(thread);
+
+	report("exit-code: %d\n", code);
+	return code == SIGSEGV ? SUCCEEDED : STOPPED;
+}
+
+static DEFINE_STATIC_KEY_FALSE(key);
+
+static noinline u64 key_is_on(void)
+{
+	if (static_branch_unlikely(&key))
+		return 1;
+	return 0;
+}
+
+static int flip_key(int unused, const char *argument)
+{
+	u64 before = key_is_on(), after;
+
+	static_branch_enable(&key);
+	after = key_is_on();
+	static_branch_disable(&key);
+	report("restored: %#llx\n", key_is_on());
+	return report_change(before, 1, after);
+}
+
+static u64 one(void)
+{
+	return 1;
+}
+
+static u64 two(void)
+{
+	return 2;
+}
+
+DEFINE_STATIC_CALL(selftest_number, one);
+
+static int update_call(int unused, const char *argument)
+{
+	u64 before = static_call(selftest_number)(), after;
+
+	static_call_update(selftest_number, two);
+	after = static_call(selftest_number)();
+	static_call_update(selftest_number, one);
+	report("restored: %#llx\n", static_call(selftest_number)());
+	return report_change(before, two(), after);
+}
+
+const struct trial ordinary_trials[] = {
+	{ "warn",		warn },
+	{ "bug",		bug },
+	{ "static-key",		flip_key },
+	{ "static-call",	update_call },
+	{ }
+};

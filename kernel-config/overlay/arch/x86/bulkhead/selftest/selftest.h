@@ -1,0 +1,106 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * A trial tries one thing, reports what it saw, and undoes whatever it achieved.
+ * It does not know which protections are on: its caller judges the outcome.
+ */
+#ifndef _BULKHEAD_SELFTEST_H
+#define _BULKHEAD_SELFTEST_H
+
+#include <linux/kernel.h>
+#include <linux/mm.h>
+#include <asm/bulkhead_abi.h>
+
+/* Or a negative error number, if the trial could not be set up. */
+enum outcome { STOPPED, SUCCEEDED, PENDING, UNSUPPORTED };
+
+struct trial {
+	const char *name;
+	int (*run)(int variant, const char *argument);
+	int variant;
+	bool needs_monitor;	/* so it cannot run under bulkhead=off */
+};
+
+/* Each ends with an empty entry. */
+extern const struct trial descriptor_trials[], jump_trials[], mapping_trials[], nmi_trials[];
+extern const struct trial ordinary_trials[], patch_trials[], read_trials[], register_trials[];
+extern const struct trial sealing_trials[], store_trials[];
+
+/* What the kernel does not export, and should not. */
+struct symbols {
+	unsigned long bulkhead_cpus;
+	unsigned long bulkhead_frames;
+	unsigned long bulkhead_module_text_pages;
+	unsigned long bulkhead_violations;
+	unsigned long bulkhead_monitor_wrmsr;
+	unsigned long bulkhead_insn_enter;
+	unsigned long bulkhead_insn_leave;
+	unsigned long bulkhead_insn_msr;
+	unsigned long bulkhead_insn_cr0;
+	unsigned long bulkhead_insn_cr4;
+	unsigned long idt_table;
+	unsigned long init_top_pgt;
+};
+
+/* main.c */
+extern struct symbols symbols;
+__printf(1, 2) void report(const char *format, ...);
+int report_change(u64 before, u64 wanted, u64 after);
+bool monitor_is_on(void);
+
+/* probe.c */
+#define NO_FAULT	(-1L)
+
+/* Ignored in a page-table entry, and in each of the other words that get a store. */
+#define HARMLESS_BIT	BIT_ULL(10)
+
+struct access {
+	long vector;
+	unsigned long ip, cr2;
+	u64 before, after;
+};
+
+void try_load(const u64 *source, struct access *access);
+void try_store(u64 *target, struct access *access);
+int report_store(const u64 *target, const struct access *access);
+void report_access(const u64 *target, const struct access *access);
+
+/* scratch.c */
+#define TEXT_PAGES	5
+
+/* A page of our own, mapped and written to, and the entry that maps it. */
+struct scratch {
+	void *address;
+	pte_t *pte;
+	pmd_t *pmd;		/* of a user page; the next entry is empty */
+	unsigned long region;	/* of a user page */
+};
+
+extern u8 scratch_text[TEXT_PAGES * PAGE_SIZE];
+
+int get_scratch(struct scratch *scratch, bool is_user);
+void put_scratch(struct scratch *scratch);
+pte_t *kernel_pte(const void *address);
+void *direct_alias(const void *address);
+void change_pte(pte_t *pte, u64 value);
+
+void clear_text(void);
+void emit_return(u8 *code, u32 value);
+u32 call_code(const u8 *code);
+long request(enum bulkhead_request what, const void *address, u64 b, u64 c);
+long freeze_text(void);
+void flush_here(void *unused);
+void flush_everywhere(void);
+long seal_text(void);
+void release_text(void);
+
+/* registers.c */
+#define CR(number)	(-1 - (number))		/* any other number is an MSR's */
+u64 read_register(int number);
+
+/* jump.S */
+void selftest_jump(unsigned long target, u64 rax, u64 rdx, u64 rcx, unsigned long flags);
+
+/* jumps.c */
+void jumps_exit(void);
+
+#endif /* _BULKHEAD_SELFTEST_H */
