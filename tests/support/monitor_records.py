@@ -6,10 +6,11 @@ import numpy as np
 
 from bulkhead_verify.guest import Guest
 from support import companion
+from support.cache import CHECKOUT
 from support.process import run
 
-# From state.h.
-KERNEL_TABLE_TYPES = (6, 7, 8)
+STATE = (CHECKOUT / "kernel-config/overlay/arch/x86/bulkhead/state.h").read_text()
+KERNEL_TABLE_TYPES = [int(n) for n in re.findall(r"#define FRAME_KERNEL_\w+\s+(\d+)", STATE)]
 TOP_HALF = 0xFFFFFFFF << 32
 
 

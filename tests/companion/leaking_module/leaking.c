@@ -7,7 +7,7 @@
 static bool address_space;
 module_param(address_space, bool, 0);
 
-/* The address of pte_alloc_one_kernel(), which is not exported: take a table and link it nowhere. */
+/* The address of pte_alloc_one_kernel(), which is not exported. Its table is linked nowhere. */
 static unsigned long allocator;
 module_param(allocator, ulong, 0);
 

@@ -32,8 +32,8 @@ veneers() {
 
 # Wait for $1 seconds, or until the work is to stop.
 rest() {
-	left=$1
-	until [ -e /tmp/stop ] || [ $((left -= 1)) -lt 0 ]; do
+	end=$(($(date +%s) + $1))
+	until [ -e /tmp/stop ] || [ "$(date +%s)" -ge $end ]; do
 		sleep 1
 	done
 }
