@@ -91,6 +91,7 @@ FIXED_TEXT = ("monitor_flush", "asm_exc_bounds")
 IDLE_TEXT = {"now": "kernel_halt", "staged": "kernel_power_off"}
 REMOVALS = [(way, function) for way in WAYS for function in (*FIXED_TEXT, IDLE_TEXT[way])]
 
+LOADS = ("load-before-hole", "load-before-text")
 ALLOWED = ("write-gs-base", "reload-gdt", "reload-idt", "static-key", "static-call", "warn", "bug")
 
 
@@ -102,7 +103,7 @@ def controls_in(boot: str) -> list[str]:
 
 PROTECTED = [
     *(*STORES, "store-writable-idt", *READS, *REGISTERS, "write-bad-pkrs", *DESCRIPTORS),
-    *(*MAPPINGS, *SEALS, *PATCHES, *controls_in("protected"), *ALLOWED),
+    *(*MAPPINGS, *SEALS, *PATCHES, *controls_in("protected"), *LOADS, *ALLOWED),
 ]
 
 # The kernel's command line, the state that it then reports, and the trials.
@@ -423,6 +424,13 @@ def test_the_monitor_and_entry_code_cannot_be_patched(record, function, way):
     control = f"remove-call {way} {IDLE_TEXT[way]}"
     assert (boot.trials[control].outcome, boot.trials[control].violations) == ("succeeded", [])
     assert boot.text[control].startswith(NOP5)
+
+
+@pytest.mark.parametrize("name", LOADS)
+def test_a_word_that_runs_off_its_page_is_padded_without_reading_text(record, name):
+    trial = record("protected").trials[name]
+    assert (trial.outcome, trial.violations) == ("succeeded", [])
+    assert trial["loaded"] == trial["bytes"] != 0
 
 
 @pytest.mark.parametrize("name", ["static-key", "static-call"])

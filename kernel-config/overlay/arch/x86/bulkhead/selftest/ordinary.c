@@ -5,6 +5,7 @@
 #include <linux/kthread.h>
 #include <linux/sched/task.h>
 #include <linux/static_call.h>
+#include <asm/word-at-a-time.h>
 
 #include "selftest.h"
 
@@ -85,10 +86,53 @@ static int update_call(int unused, const char *argument)
 	return report_change(before, two(), after);
 }
 
+/* Strings are read by whole words. If one faults, stock code decodes the load to finish it. */
+static int load_last_bytes(void *end)
+{
+	u16 *last = end - sizeof(*last);
+
+	report("bytes: %#x\nloaded: %#lx\n", *last, load_unaligned_zeropad(last));
+	return SUCCEEDED;
+}
+
+static int load_before_hole(int unused, const char *argument)
+{
+	struct scratch scratch;
+	int outcome = get_scratch(&scratch, false);
+
+	if (outcome)
+		return outcome;
+	memset(scratch.address, 'x', PAGE_SIZE);
+	/* A guard page follows. */
+	outcome = load_last_bytes(scratch.address + PAGE_SIZE);
+	put_scratch(&scratch);
+	return outcome;
+}
+
+/* In the direct map, any page may have text after it. */
+static int load_before_text(int unused, const char *argument)
+{
+	u8 *last_page = scratch_text + (TEXT_PAGES - 1) * PAGE_SIZE;
+	int outcome;
+
+	memset(scratch_text, 'x', sizeof(scratch_text));
+	/* A frozen page has the key of text. */
+	outcome = request(BULKHEAD_FREEZE, last_page, 1, 0);
+	if (outcome)
+		return outcome;
+	flush_everywhere();
+	outcome = load_last_bytes(last_page);
+	WARN_ON(request(BULKHEAD_RELEASE, last_page, 1, 0));
+	flush_everywhere();
+	return outcome;
+}
+
 const struct trial ordinary_trials[] = {
 	{ "warn",		warn },
 	{ "bug",		bug },
 	{ "static-key",		flip_key },
 	{ "static-call",	update_call },
+	{ "load-before-hole",	load_before_hole },
+	{ "load-before-text",	load_before_text, 0, true },
 	{ }
 };
