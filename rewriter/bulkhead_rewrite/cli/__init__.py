@@ -20,6 +20,7 @@ from . import (
     boot_test,
     explain,
     install_hook,
+    log,
     pins,
     policy,
     rewrite,
@@ -36,6 +37,7 @@ COMMANDS = {
     "explain": explain,
     "boot-test": boot_test,
     "policy": policy,
+    "log": log,
     "install-hook": install_hook,
     "run-hook": run_hook,
 }

@@ -1,0 +1,1 @@
+"""The monitor's journal: its format, the check of its hash chain, and the reports."""
