@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from bulkhead_verify.guest import Guest
 from support import companion
 
+# Others look these up by name as they load, which modules.dep does not show.
+FIRST = ("crc32c_generic", "nls_cp932", "nls_koi8_u")
+
 
 @dataclass(frozen=True)
 class Compartment:
@@ -32,6 +35,7 @@ def in_tree_names() -> list[str]:
 def load_all(guest: Guest, names: Iterable[str] | None = None) -> dict[str, Compartment]:
     """Load these, or all of in_tree_names(). Each must have become a compartment."""
     wanted = in_tree_names() if names is None else list(names)
+    wanted.sort(key=lambda name: name not in FIRST)
     guest.check(f"load {' '.join(wanted)}", timeout=900)
     loaded = read(guest)
     assert not (unconfined := set(wanted) - loaded.keys()), f"no compartment: {sorted(unconfined)}"
