@@ -100,6 +100,11 @@ void __init bulkhead_reserve_memory(void)
 	if (bulkhead_why_off)
 		return;
 
+	/* PEBS, BTS, PT and LBR write to memory, or have perf read text. See msr_policy.h. */
+	setup_clear_cpu_cap(X86_FEATURE_DTES64);
+	setup_clear_cpu_cap(X86_FEATURE_INTEL_PT);
+	setup_clear_cpu_cap(X86_FEATURE_ARCH_LBR);
+
 	pool_bytes = clamp_t(u64, pool_bytes ?: ram / DEFAULT_POOL_SHARE, SMALLEST_POOL, ram / 2);
 	pool_bytes = PAGE_ALIGN(pool_bytes);
 	pool = memblock_phys_alloc(pool_bytes, PAGE_SIZE);

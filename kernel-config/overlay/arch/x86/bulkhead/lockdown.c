@@ -6,6 +6,7 @@
  * mapping of such a frame its key. So no alias is missed, whoever made it.
  */
 #include <linux/cpu.h>
+#include <linux/memory.h>
 #include <linux/mm.h>
 #include <linux/set_memory.h>
 #include <linux/stop_machine.h>
@@ -176,6 +177,7 @@ static void protect(void)
 	/* The first call to the monitor will close the keys again. */
 	wrmsrl(MSR_IA32_PKRS, BULKHEAD_PKRS_MONITOR);
 
+	bulkhead_frame_limit = 1UL << (boot_cpu_data.x86_phys_bits - PAGE_SHIFT);
 	unmap_freed_image();
 	set_types();
 	bulkhead_set_compartment_types();
@@ -218,7 +220,13 @@ static const char *lock_down(void)
 	/* Starting a CPU takes the boot text. */
 	cpu_hotplug_disable();
 	on_each_cpu(enable_keys, NULL, true);
-	stop_machine(lock_down_cpu, &done, cpu_online_mask);
+
+	/* Not in the middle of a patch. */
+	cpus_read_lock();
+	mutex_lock(&text_mutex);
+	stop_machine_cpuslocked(lock_down_cpu, &done, cpu_online_mask);
+	mutex_unlock(&text_mutex);
+	cpus_read_unlock();
 	return NULL;
 }
 

@@ -6,6 +6,7 @@
  * of another type run short.
  */
 #include <linux/mm.h>
+#include <linux/oom.h>
 #include <linux/sched/signal.h>
 #include <asm/pgalloc.h>
 
@@ -13,11 +14,12 @@
 
 /* Spare tables that only the kernel may take. */
 #define KERNEL_RESERVE	64
+#define KILL_INTERVAL	(2 * HZ)
 
 unsigned long bulkhead_pool_size, bulkhead_pool_used;
 
 static unsigned long pool_start __ro_after_init;
-static unsigned long never_used;
+static unsigned long never_used, nr_spares;	/* the second includes the first */
 static struct list_head free_tables[FRAME_KERNEL_PTE + 1];
 static DEFINE_RAW_SPINLOCK(pool_lock);
 
@@ -28,6 +30,7 @@ void __init bulkhead_init_pool(unsigned long first_pfn, unsigned long pages)
 	pool_start = first_pfn;
 	bulkhead_pool_size = pages;
 	never_used = pages;
+	nr_spares = pages;
 	for (i = 0; i < pages; i++)
 		bulkhead_frames[first_pfn + i] = FRAME_SPARE;
 	for (i = 0; i < ARRAY_SIZE(free_tables); i++)
@@ -43,18 +46,51 @@ static struct page *take_free(int type)
 	return page;
 }
 
-/* The OOM killer cannot see this shortage, and a page fault would retry for ever. */
-static void run_out(int type)
+static struct task_struct *largest_user(void)
 {
-	pr_err_ratelimited("%s[%d]: all %lu page tables are in use; raise bulkhead.tables=\n",
-			   current->comm, task_pid_nr(current), bulkhead_pool_size);
-	if (type != FRAME_ROOT && !is_kernel_table(type) && !(current->flags & PF_KTHREAD))
-		send_sig(SIGKILL, current, 1);
+	struct task_struct *process, *thread, *largest = NULL;
+	unsigned long bytes, most = 0;
+
+	for_each_process(process) {
+		if (process->flags & PF_KTHREAD || is_global_init(process))
+			continue;
+		thread = find_lock_task_mm(process);
+		if (!thread)
+			continue;
+		bytes = mm_pgtables_bytes(thread->mm);
+		task_unlock(thread);
+		if (bytes > most) {
+			most = bytes;
+			largest = process;
+		}
+	}
+	return largest;
+}
+
+/* The OOM killer cannot see this shortage, and a page fault would retry for ever. */
+static void run_out(void)
+{
+	static unsigned long next_kill = INITIAL_JIFFIES;
+	struct task_struct *victim;
+
+	rcu_read_lock();
+	victim = largest_user();
+	/* The last victim may still be freeing its tables, with no mm left to tell by. */
+	if (victim && !fatal_signal_pending(victim) &&
+	    (same_thread_group(victim, current) || time_after_eq(jiffies, READ_ONCE(next_kill)))) {
+		WRITE_ONCE(next_kill, jiffies + KILL_INTERVAL);
+		pr_err("%s[%d]: all %lu page tables are in use; raise bulkhead.tables=\n",
+		       victim->comm, task_pid_nr(victim), bulkhead_pool_size);
+		do_send_sig_info(SIGKILL, SEND_SIG_PRIV, victim, PIDTYPE_TGID);
+	}
+	rcu_read_unlock();
+	schedule_timeout_killable(1);
 }
 
 /* Make spare tables of all the free ones that can be. */
 static void recycle(void)
 {
+	unsigned long count = 0;
 	LIST_HEAD(tables);
 	struct page *page;
 	int type;
@@ -68,11 +104,14 @@ static void recycle(void)
 	list_for_each_entry(page, &tables, lru)
 		bulkhead_request(BULKHEAD_RETIRE, page_address(page), 0, 0);
 	bulkhead_flush_all();
-	list_for_each_entry(page, &tables, lru)
+	list_for_each_entry(page, &tables, lru) {
 		bulkhead_request(BULKHEAD_RECYCLE, page_address(page), 0, 0);
+		count++;
+	}
 
 	raw_spin_lock_irq(&pool_lock);
 	list_splice(&tables, &free_tables[FRAME_SPARE]);
+	nr_spares += count;
 	raw_spin_unlock_irq(&pool_lock);
 	mutex_unlock(&bulkhead_flush_mutex);
 }
@@ -83,9 +122,11 @@ static struct page *take_table(int type)
 	struct page *page;
 
 	raw_spin_lock_irqsave(&pool_lock, flags);
-	page = take_free(type) ?: take_free(FRAME_SPARE);
-	if (!page && never_used > (is_kernel_table(type) ? 0 : KERNEL_RESERVE))
-		page = pfn_to_page(pool_start + --never_used);
+	page = take_free(type);
+	if (!page && nr_spares > (is_kernel_table(type) ? 0 : KERNEL_RESERVE)) {
+		page = take_free(FRAME_SPARE) ?: pfn_to_page(pool_start + --never_used);
+		nr_spares--;
+	}
 	if (page) {
 		bulkhead_pool_used++;
 		init_page_count(page);
@@ -110,7 +151,7 @@ static struct page *alloc_table(int type)
 		page = take_table(type);
 	}
 	if (!page)
-		run_out(type);
+		run_out();
 	return page;
 }
 
@@ -133,6 +174,7 @@ static void free_table(struct page *page)
 
 	raw_spin_lock_irqsave(&pool_lock, flags);
 	list_add(&page->lru, &free_tables[type]);
+	nr_spares += type == FRAME_SPARE;
 	bulkhead_pool_used--;
 	raw_spin_unlock_irqrestore(&pool_lock, flags);
 }

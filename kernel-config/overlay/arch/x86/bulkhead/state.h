@@ -87,6 +87,7 @@ extern bool bulkhead_locked;
 extern u8 bulkhead_weakened;
 extern unsigned long bulkhead_direct_map;
 extern unsigned long bulkhead_nr_frames;
+extern unsigned long bulkhead_frame_limit;	/* the bits above name an encryption key */
 extern u64 *bulkhead_frames;
 extern u64 *bulkhead_kernel_root;
 extern unsigned int bulkhead_nr_cpus;

@@ -51,7 +51,9 @@ static bool __ref write_veneer(unsigned int slot, unsigned long target)
 	u8 code[sizeof(u64)] = { JMP32_INSN_OPCODE };
 	u8 *veneer = bulkhead_veneers[slot];
 
-	if (!aim(code, (unsigned long)veneer, JMP32_INSN_SIZE, target))
+	/* Here the next byte is known: int3, which finishes nothing. */
+	aim(code, (unsigned long)veneer, JMP32_INSN_SIZE, target);
+	if (find_sequence(code, JMP32_INSN_SIZE))
 		return false;
 
 	if (system_state == SYSTEM_BOOTING)

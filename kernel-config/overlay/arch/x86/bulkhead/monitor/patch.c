@@ -69,6 +69,10 @@ static long check_write(struct monitor_cpu *cpu, const struct patch *patch, int 
 
 	if (!is_patchable(patch->site) || !is_patchable(patch->site + patch->size - 1))
 		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, patch->site, patch->bytes);
+	/* A frozen neighbour reads as int3, but a TLB may still let it run. */
+	if (type_at(patch->site - MARGIN) == FRAME_FROZEN ||
+	    type_at(patch->site + patch->size + MARGIN) == FRAME_FROZEN)
+		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, patch->site, patch->bytes);
 
 	for (i = -MARGIN; i < to + MARGIN; i++)
 		window[MARGIN + i] = i >= from && i < to ? patch->bytes >> 8 * i :

@@ -5,6 +5,7 @@ bool bulkhead_locked;
 u8 bulkhead_weakened;
 unsigned long bulkhead_direct_map;
 unsigned long bulkhead_nr_frames;
+unsigned long bulkhead_frame_limit;
 u64 *bulkhead_frames;
 u64 *bulkhead_kernel_root;
 unsigned int bulkhead_nr_cpus;

@@ -18,7 +18,7 @@ static bool hold_frame(unsigned long pfn, int type)
 	u64 word;
 
 	if (pfn >= bulkhead_nr_frames)
-		return type == FRAME_PLAIN;
+		return type == FRAME_PLAIN && pfn < bulkhead_frame_limit;
 
 	word = READ_ONCE(bulkhead_frames[pfn]);
 	do {
