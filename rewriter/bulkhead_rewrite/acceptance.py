@@ -17,11 +17,11 @@ _PLACES_NAMED = 8
 
 
 def prepare(
-    allow: StrPath | None, baseline: StrPath | None
+    allow: StrPath | None, baseline: StrPath | None, patterns: Sequence[str]
 ) -> Callable[[AuditResult], AuditResult]:
     """Read both files before the audit starts, so that a slip in one costs no waiting."""
-    allowed = [] if allow is None else ledger.read(allow, ledger.ALLOW_LIST)
-    known = [] if baseline is None else baselines.read(baseline)
+    allowed = [] if allow is None else ledger.read(allow, ledger.ALLOW_LIST, patterns)
+    known = [] if baseline is None else baselines.read(baseline, patterns)
 
     def apply(result: AuditResult) -> AuditResult:
         if allow is not None:

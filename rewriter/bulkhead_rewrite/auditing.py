@@ -26,6 +26,7 @@ def audit(
     excerpts: bool = False,
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
+    pattern_files: Sequence[str | os.PathLike[str]] = (),
 ) -> AuditResult:
     """Find every privileged sequence in the given kernels, modules and directories.
 
@@ -34,15 +35,17 @@ def audit(
     """
     if not paths:
         raise InputError("nothing to audit; give a file or a directory")
-    acceptance = _acceptance(allow, baseline)
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
     if len(sources) == 1:
         sources = {inputs.read_ahead(*sources)}
     # Only now, since importing these takes longer than reading a vmlinux.
     from .engine import audit_elf
+    from .patterns import catalog
     from .settings import choose
 
+    known = catalog(pattern_files)
+    acceptance = _acceptance(allow, baseline, known.names)
     settings = choose(
         profiles,
         only,
@@ -51,6 +54,7 @@ def audit(
         excerpts=excerpts,
         modules=modules,
         jobs=jobs,
+        known=known,
     )
     ordered = sorted(sources, key=lambda source: source.paths)
     if settings.kernel:
@@ -79,18 +83,24 @@ def audit(
         kernel_path=None if kernel is None else os.fspath(kernel),
         modules_path=None if modules is None else os.fspath(modules),
         unrewritable=tuple(sorted(survey.unrewritable)),
+        pattern_files=tuple(file.path for file in known.files),
+        reasons=settings.patterns.reasons,
+        ungated=settings.patterns.ungated,
+        rewrite_profiles=settings.patterns.covering_profiles,
     )
     return acceptance(result)
 
 
 def _acceptance(
-    allow: str | os.PathLike[str] | None, baseline: str | os.PathLike[str] | None
+    allow: str | os.PathLike[str] | None,
+    baseline: str | os.PathLike[str] | None,
+    patterns: Sequence[str],
 ) -> Callable[[AuditResult], AuditResult]:
     if allow is None and baseline is None:
         return lambda result: result
     from .acceptance import prepare
 
-    return prepare(allow, baseline)
+    return prepare(allow, baseline, patterns)
 
 
 @dataclass

@@ -51,11 +51,11 @@ def render(entries: Iterable[Entry]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def read(path: str | os.PathLike[str]) -> list[Entry]:
+def read(path: str | os.PathLike[str], patterns: Sequence[str]) -> list[Entry]:
     """The entries of a baseline, or those that a JSON audit report amounts to."""
     text = user_text.read(path)
     if not text.lstrip().startswith("{"):
-        return ledger.read(path, ledger.BASELINE, text)
+        return ledger.read(path, ledger.BASELINE, patterns, text)
     try:
         return _entries(_reported_files(json.loads(text)))
     except json.JSONDecodeError as error:
@@ -104,7 +104,7 @@ def _reported_files(report: dict[str, Any]) -> list[_File]:
     return [
         _File(
             file["path"],
-            not file["format"].startswith("object"),
+            not file["format"].startswith(("object", "program")),
             list(_reported_findings(file["findings"])),
         )
         for file in report["files"]

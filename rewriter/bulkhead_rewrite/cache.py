@@ -141,7 +141,8 @@ def _open_directory(path: str) -> int:
 
 def _context(settings: Settings, signing: str) -> bytes:
     kernel = settings.kernel and hashlib.sha256(settings.kernel.program.elf.data).hexdigest()
-    choices = vars(settings) | {"patterns": settings.patterns.profiles, "kernel": kernel}
+    patterns = settings.patterns.profiles, settings.patterns.names, settings.patterns.own
+    choices = vars(settings) | {"patterns": patterns, "kernel": kernel}
     del choices["module_exports"]  # each file answers for the few that it imports
     versions = (__version__, *map(_version_of, _LIBRARIES))
     digest = hashlib.sha256(repr((versions, choices, signing)).encode())

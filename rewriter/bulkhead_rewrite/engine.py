@@ -77,11 +77,18 @@ def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _O
 
     draft, program = scanned.scanner.draft, scanned.scanner.program
     going = [(hit, finding) for hit, finding in scanned.hits if _must_go(finding, settings)]
-    kept = {hit.source: None for hit, finding in scanned.hits if not _must_go(finding, settings)}
+    # A user's pattern may match an instruction that a built-in one sends through a gate.
+    gated = {hit.source for hit, finding in going if finding.kind == "intended"}
+    kept = {
+        hit.source: None
+        for hit, finding in scanned.hits
+        if not _must_go(finding, settings)
+        and not (hit.source in gated and hit.pattern in settings.patterns.ungated)
+    }
     planned = plan(
         Editor(draft, settings.patterns, scanned.scanner, scanned.listing, kept),
         [hit for hit, _ in going],
-        {hit.source for hit, finding in going if finding.kind == "intended"},
+        gated,
     )
     edits = tuple(
         Edit(
@@ -134,7 +141,8 @@ def _with_slack(program: Program, index: int, size: int, reserved: Mapping[int, 
 
 
 def _must_go(finding: Finding, settings: Settings) -> bool:
-    return finding.status == "open" and (settings.gates or finding.kind == "unintended")
+    has_gate = settings.gates and finding.pattern not in settings.patterns.ungated
+    return finding.status == "open" and (has_gate or finding.kind == "unintended")
 
 
 def _cause(finding: Finding, causes: Mapping[Place, str]) -> str:

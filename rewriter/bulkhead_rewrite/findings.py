@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from .patterns import PatternSet
     from .program.host import Host
 
+X86_64, ARM64 = "x86-64", "arm64"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -77,6 +79,12 @@ class Scan:
     is_image: bool = False
     unresolved_fields: int = 0  # relocated fields whose value depends on the load address
     section_sizes: tuple[tuple[str, int], ...] = ()  # only with excerpts, and where findings lie
+    architecture: str = X86_64
+    is_program: bool = False  # an executable or a library for user space
+
+    @property
+    def is_rewritable(self) -> bool:
+        return self.architecture == X86_64 and not self.is_program
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ An entry counts findings by module, symbol, pattern and kind. It never names an 
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -11,7 +12,6 @@ from urllib.parse import quote, unquote
 from . import stable_names, user_text
 from .errors import InputError
 from .findings import Finding
-from .patterns import load_data
 from .user_text import Line
 
 VERSION = 1
@@ -62,14 +62,16 @@ def kind_of(finding: Finding) -> str:
     return POSITIONAL if finding.positional else finding.kind
 
 
-def read(path: str | os.PathLike[str], format: str, text: str | None = None) -> list[Entry]:
+def read(
+    path: str | os.PathLike[str], format: str, patterns: Sequence[str], text: str | None = None
+) -> list[Entry]:
     lines = user_text.lines(path, text)
     if not lines:
         raise InputError(f"it is empty; its first line must be `{format} {VERSION}`", str(path))
     _check_header(lines[0], format)
     entries: dict[Key, Entry] = {}
     for line in lines[1:]:
-        entry = _entry(line, format)
+        entry = _entry(line, format, patterns)
         if earlier := entries.get(entry.key):
             raise line.error(f"line {earlier.line} also counts {entry.key}; merge the two")
         entries[entry.key] = entry
@@ -86,7 +88,7 @@ def _check_header(line: Line, format: str) -> None:
         raise line.error(f"only `{format} {VERSION}` can be read; upgrade bulkhead-rewrite")
 
 
-def _entry(line: Line, format: str) -> Entry:
+def _entry(line: Line, format: str, patterns: Sequence[str]) -> Entry:
     is_allow_list = format == ALLOW_LIST
     words = line.text.split()
     if len(words) < 5 or (len(words) > 5 and not is_allow_list):
@@ -102,7 +104,7 @@ def _entry(line: Line, format: str) -> Entry:
     key = Key(
         module if module == EVERY else spelled(stable_names.typed_module(_unspelled(module))),
         symbol if symbol == EVERY else spelled(stable_names.function(_unspelled(symbol))),
-        line.keyword(pattern, [*load_data("sequences.toml"), EVERY], "pattern"),
+        line.keyword(pattern, [*patterns, EVERY], "pattern"),
         line.keyword(kind, OPEN_KINDS if is_allow_list else KINDS, "kind"),
     )
     number = _count(line, count)

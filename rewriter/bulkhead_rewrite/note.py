@@ -37,6 +37,7 @@ def add_note(
         "version": VERSION,
         "tool": __version__,
         "profiles": settings.patterns.profiles,
+        **({"patterns": own} if (own := settings.patterns.own) else {}),
         "original_sha256": hashlib.sha256(writer.source.data).hexdigest(),
         "gate_convention": CONVENTION if settings.gates else None,
         "gates": dict(sorted(gates.items())),

@@ -1,7 +1,7 @@
 """What `audit` and `rewrite` return."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
@@ -66,6 +66,10 @@ class AuditResult:
     kernel_path: str | None = None  # of the image that has that release
     unrewritable: tuple[Skipped, ...] = ()  # archives with code that `rewrite` refuses, and why
     modules_path: str | None = None  # of the tree that modules import from
+    pattern_files: tuple[str, ...] = ()
+    reasons: Mapping[str, str] = field(default_factory=dict, compare=False)  # for each pattern
+    ungated: tuple[str, ...] = ()  # the patterns that have no gate
+    rewrite_profiles: tuple[str, ...] = ()  # those that hold the patterns; `rewrite` has no `only`
 
     @property
     def findings(self) -> list[Finding]:
@@ -118,6 +122,8 @@ class RewriteResult:
     skipped: tuple[Skipped, ...]
     builtin_allow: bool = True
     kernel: str | None = None  # the release that modules were checked against
+    reasons: Mapping[str, str] = field(default_factory=dict, compare=False)  # for each pattern
+    ungated: tuple[str, ...] = ()  # the patterns that have no gate
 
     @property
     def refused(self) -> bool:

@@ -15,6 +15,7 @@ from .errors import InputError
 from .extents import Data
 from .findings import Settings
 from .formats.elf import Elf
+from .patterns import catalog
 from .program.host import imports_of
 from .program.linkage import Linkage, read_linkage
 from .results import FileRewrite, RewriteResult, SignatureFate, Skipped
@@ -51,6 +52,7 @@ def rewrite(
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
     policy: StrPath | None = None,
+    pattern_files: Sequence[StrPath] = (),
 ) -> RewriteResult:
     """Remove the privileged sequences from a kernel, a module or a directory of them.
 
@@ -68,6 +70,7 @@ def rewrite(
         excerpts=excerpts,
         modules=modules,
         jobs=jobs,
+        known=catalog(pattern_files),
     )
     job = _Job(settings, _signer(sign_key, sign_command, sign_cert, unsigned), unsigned, dry_run)
     if policy is not None:
@@ -108,6 +111,8 @@ def rewrite(
             skipped=tuple(sorted(tour.skipped)),
             builtin_allow=builtin_allow,
             kernel=settings.kernel.release if settings.kernel else None,
+            reasons=settings.patterns.reasons,
+            ungated=settings.patterns.ungated,
         )
         if result.written:
             staging.commit()

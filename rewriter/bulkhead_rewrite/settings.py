@@ -22,8 +22,9 @@ def choose(
     excerpts: bool = False,
     modules: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
+    known: patterns.Catalog | None = None,
 ) -> Settings:
-    selected = patterns.select(profiles, only)
+    selected = patterns.select(profiles, only, known)
     host = None if kernel is None else _host(Path(kernel))
     if modules is None:
         return Settings(selected, gates, builtin_allow, host, excerpts)

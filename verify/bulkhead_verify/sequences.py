@@ -46,8 +46,18 @@ _STRICT = _DEFAULT | {
     "lmsw": [rb"\x0f\x01" + _modrm(6)],
     "mov-dr": [rb"\x0f\x23"],
 }
+_PKU = {"wrpkru": [rb"\x0f\x01\xef"], "xrstor": [rb"\x0f\xae" + _modrm(5, memory_only=True)]}
+_VMFUNC = {"vmfunc": [rb"\x0f\x01\xd4"]}
+_ALL = _STRICT | _PKU | _VMFUNC
 
-PROFILES = {"default": tuple(_DEFAULT), "strict": tuple(_STRICT)}
+PROFILES = {
+    "default": tuple(_DEFAULT),
+    "strict": tuple(_STRICT),
+    "pku": tuple(_PKU),
+    "vmfunc": tuple(_VMFUNC),
+}
+WITHOUT_GATE = frozenset(_PKU | _VMFUNC)
+"""A rewrite leaves the intended instructions of these as they are."""
 LONGEST = 6
 """Bytes in the longest sequence: pieces that are searched apart must overlap by one less."""
 
@@ -85,7 +95,7 @@ def _expressions(patterns: tuple[str, ...]) -> list[tuple[re.Pattern[bytes], lis
     escape_length = len(rb"\x0f")
     by_first_byte: dict[bytes, list[tuple[str, bytes]]] = {}
     for name in patterns:
-        for encoding in _STRICT[name]:
+        for encoding in _ALL[name]:
             first, rest = encoding[:escape_length], encoding[escape_length:]
             by_first_byte.setdefault(first, []).append((name, rest))
     return [

@@ -81,6 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
             excerpts=arguments.format == "html",
             jobs=arguments.jobs,
             progress=progress,
+            pattern_files=arguments.patterns,
         )
     if arguments.write_baseline and not result.incomplete:
         result = _write_baseline(result, arguments.write_baseline)
@@ -105,8 +106,8 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
     """Neither output may replace the other, or a file that a person has written."""
     report, new_baseline = arguments.output, arguments.write_baseline
     for path, others in (
-        (report, (arguments.allow, arguments.baseline, new_baseline)),
-        (new_baseline, (arguments.allow,)),
+        (report, (arguments.allow, arguments.baseline, new_baseline, *arguments.patterns)),
+        (new_baseline, (arguments.allow, *arguments.patterns)),
     ):
         if path is None:
             continue

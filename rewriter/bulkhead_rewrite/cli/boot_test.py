@@ -53,7 +53,7 @@ def parser() -> options.Parser:
     add("--no-workload", action="store_true", help="audit as soon as the modules are loaded")
     add("--timeout", metavar="SECONDS", type=count, default=300, help="per step (default: 300)")
     add("--format", choices=("text", "json"), default="text", help="(default: text)")
-    parser.add_list("--profile", "NAME", "the patterns to look for: default, or strict")
+    parser.add_list("--profile", "NAME", f"the patterns to look for: {options.PROFILES}")
     add("--no-builtin-allow", action="store_true", help="switch the built-in allow-list off")
     add("-j", "--jobs", metavar="N", type=count, help="files at a time in the static audit")
     return parser

@@ -34,6 +34,7 @@ def parser() -> options.Parser:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..explain import explain
+    from ..patterns import catalog
     from ..reports.layout import paragraphs
     from ..settings import choose
 
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         builtin_allow=not arguments.no_builtin_allow,
         kernel=arguments.kernel,
         modules=arguments.modules,
+        known=catalog(arguments.patterns),
     )
     terminal.show(paragraphs(explain(arguments.input, arguments.place, settings)))
     return 0

@@ -9,6 +9,7 @@ from ..errors import InputError
 
 PROGRAM = "bulkhead-rewrite"
 CODE_HELP = "a vmlinux, a bzImage, an object, a module"
+PROFILES = "default, strict, pku, vmfunc"
 EXIT_STATUS = """\
 exit status:
   0  clean, or done
@@ -52,7 +53,15 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_scan_options(self) -> None:
-        self.add_list("--profile", "NAME", "the patterns to look for: default, or strict")
+        self.add_list("--profile", "NAME", f"the patterns to look for: {PROFILES}")
+        self.add_argument(
+            "--patterns",
+            metavar="FILE",
+            type=path,
+            action="append",
+            default=[],
+            help="add your own patterns and profiles; may be repeated",
+        )
         self.add_argument(
             "--kernel", metavar="IMAGE", type=path, help="the image that modules will load into"
         )

@@ -1,7 +1,9 @@
 """The `rewrite` command."""
 
 import argparse
+import os
 
+from ..errors import InputError
 from . import options, terminal
 from .options import PROGRAM
 
@@ -51,6 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     from ..reports import render_rewrite, rewrite_text
 
     is_html = (arguments.report or "").lower().endswith((".html", ".htm"))
+    for written in filter(None, (arguments.output, arguments.report)):
+        if os.path.realpath(written) in map(os.path.realpath, arguments.patterns):
+            raise InputError("--patterns names this file too; choose another name", written)
     if arguments.report is not None:
         output = arguments.output or outputs.default_destination(arguments.input)
         options.check_report_path(arguments.report, [arguments.input, output])
@@ -75,6 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             jobs=arguments.jobs,
             progress=progress,
             policy=arguments.policy,
+            pattern_files=arguments.patterns,
         )
     if arguments.report is not None:
         outputs.write_document(

@@ -31,7 +31,7 @@ def parser() -> options.Parser:
     kinds = f"{options.CODE_HELP} or a directory"
     parser.add_argument("original", metavar="ORIGINAL", type=options.path, help=kinds)
     parser.add_argument("rewritten", metavar="REWRITTEN", type=options.path, help="its rewrite")
-    parser.add_list("--profile", "NAME", "the patterns that must be gone: default, or strict")
+    parser.add_list("--profile", "NAME", f"the patterns that must be gone: {options.PROFILES}")
     parser.add_jobs_option()
     return parser
 

@@ -42,6 +42,7 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
                     *phrases.boot_code(file.format for file in result.files),
                 ],
             },
+            reasons=result.reasons,
             vanished=gone[None],
         )
     )

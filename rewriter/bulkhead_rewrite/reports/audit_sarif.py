@@ -14,7 +14,6 @@ from urllib.parse import quote
 
 from .. import ledger, stable_names
 from ..findings import Finding
-from ..patterns import load_data
 from ..results import AuditResult, FileAudit
 from ..version import __version__
 from . import phrases, verdict
@@ -29,7 +28,7 @@ Json = dict[str, Any]
 
 
 def render(result: AuditResult, fail_on: Collection[str]) -> str:
-    rules = [_rule(name) for name in result.patterns]
+    rules = [_rule(name, result.reasons[name]) for name in result.patterns]
     run = {
         "tool": {"driver": {"name": "bulkhead-rewrite", "version": __version__, "rules": rules}},
         "invocations": [_invocation(result, fail_on)],
@@ -48,11 +47,11 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
 
 
-def _rule(pattern: str) -> Json:
+def _rule(pattern: str, reason: str) -> Json:
     return {
         "id": pattern,
         "shortDescription": {"text": f"Privileged byte sequence: {pattern}"},
-        "fullDescription": {"text": load_data("sequences.toml")[pattern]["reason"]},
+        "fullDescription": {"text": reason},
         "help": {"text": REMEDY},
         "defaultConfiguration": {"level": "error"},
         "properties": {"tags": ["security"]},

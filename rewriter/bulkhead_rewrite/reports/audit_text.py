@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from .. import patterns
 from ..findings import Finding
 from ..results import AuditResult, FileAudit, Skipped
 from . import phrases, verdict
@@ -35,6 +34,10 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
             ],
             _counts(new.findings),
             _next_step(new),
+            phrases.without_gate(
+                (f for file in new.files if file.scan.is_rewritable for f in file.scan.findings),
+                result.ungated,
+            ),
             verdict.accepted(result),
             phrases.what_stays(result.findings, result.builtin_allow),
             *_listing(new),
@@ -74,16 +77,18 @@ def _counts(findings: Sequence[Finding]) -> list[str]:
 
 def _next_step(result: AuditResult) -> list[str]:
     lines, signed = [], False
+    fixable = [file for file in result.files if _can_be_fixed(file, result)]
     for path in result.inputs:
-        files = [file for file in result.files if _belongs(file.path, path) and _open(file)]
+        files = [file for file in fixable if _belongs(file.path, path)]
         if not files:
             continue
         if obstacles := [each for each in result.unrewritable if _belongs(each.path, path)]:
             lines += _way_around(obstacles, files, path)
             continue
         command = f"  bulkhead-rewrite rewrite {shell_word(path)}"
-        if (profiles := _profiles_for(result)) != ("default",):
-            command += f" --profile {','.join(profiles)}"
+        if result.rewrite_profiles != ("default",):
+            command += f" --profile {','.join(result.rewrite_profiles)}"
+        command += "".join(f" --patterns {shell_word(file)}" for file in result.pattern_files)
         if result.kernel_path:
             command += f" --kernel {shell_word(result.kernel_path)}"
         if result.modules_path:
@@ -98,11 +103,7 @@ def _next_step(result: AuditResult) -> list[str]:
         lines.append("To accept them instead, add --write-baseline FILE to this audit.")
     if not result.builtin_allow:
         lines.append("It keeps what the built-in allow-list names.")
-    return (
-        ["To remove the hidden sequences and gate the intended ones:", *lines]
-        if any(map(_open, result.files))
-        else []
-    )
+    return ["To remove the hidden sequences and gate the intended ones:", *lines] if fixable else []
 
 
 def _way_around(obstacles: Sequence[Skipped], files: Sequence[FileAudit], root: str) -> list[str]:
@@ -118,10 +119,12 @@ def _way_around(obstacles: Sequence[Skipped], files: Sequence[FileAudit], root: 
     return [f"  {reason}" for reason in reasons]
 
 
-def _profiles_for(result: AuditResult) -> tuple[str, ...]:
-    """--only may name a pattern outside the profiles, and `rewrite` has no such option."""
-    covered = set(result.patterns) <= set(patterns.select(result.profiles).names)
-    return result.profiles if covered else ("strict",)
+def _can_be_fixed(file: FileAudit, result: AuditResult) -> bool:
+    return file.scan.is_rewritable and any(
+        finding.kind == "unintended" or finding.pattern not in result.ungated
+        for finding in file.scan.findings
+        if finding.status == "open"
+    )
 
 
 def _belongs(path: str, root: str) -> bool:

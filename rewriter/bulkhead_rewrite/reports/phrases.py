@@ -62,6 +62,18 @@ def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:
     return lines + [f"  {count:>3}  {reason}" for reason, count in reasons.most_common()]
 
 
+def without_gate(findings: Iterable[Finding], ungated: Sequence[str]) -> list[str]:
+    intended = (f for f in findings if (f.kind, f.status) == ("intended", "open"))
+    left = Counter(finding.pattern for finding in intended if finding.pattern in ungated)
+    if not left:
+        return []
+    counts = ", ".join(f"{count:,} {pattern}" for pattern, count in sorted(left.items()))
+    return [
+        f"No gate exists for these intended instructions, so a rewrite leaves them open: {counts}.",
+        "An audit fails on them until --allow or --baseline accepts them.",
+    ]
+
+
 def not_scanned(skipped: Sequence[Skipped]) -> list[str]:
     lines = [f"  {line}" for line in reasons_not_scanned(skipped)]
     return ["Not scanned:", *lines] if lines else []

@@ -42,6 +42,7 @@ def render(result: RewriteResult) -> str:
                     *phrases.boot_code(file.format for file in result.files),
                 ],
             },
+            reasons=result.reasons,
         )
     )
 

@@ -15,6 +15,7 @@ def render(result: RewriteResult) -> str:
         "builtin_allow": result.builtin_allow,
         "kernel": result.kernel,
         "gates": result.gates,
+        "ungated": result.ungated,
         "input": result.input,
         "output": result.output,
         "written": result.written,

@@ -132,4 +132,6 @@ def notes(result: RewriteResult) -> list[str]:
         )
     if not result.gates and _tally(file.after for file in result.files)["intended"]:
         lines.append("Intended instructions were left as they are (--no-gates).")
+    if result.gates:
+        lines += phrases.without_gate(_remaining(result), result.ungated)
     return lines

@@ -65,10 +65,10 @@ class Listing:
         return block.starts[index], block.instructions[index]
 
     def is_opcode(self, address: int) -> bool:
-        """Whether an instruction's opcode, past any prefixes, starts at this byte."""
+        """Whether this byte is an instruction's opcode, or a prefix, as in a user's pattern."""
         start, instruction = self.instruction_at(address)
         opcode = start + prefix_length(self.program.read(start, instruction.len))
-        return address == opcode and not instruction.is_invalid
+        return address <= opcode and not instruction.is_invalid
 
     @cached_property
     def _anchors(self) -> Addresses:

@@ -7,6 +7,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from bulkhead_verify import sequences
 from bulkhead_verify.check import forms, monitor, note, tables
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.forms import Hit
@@ -21,6 +22,7 @@ IN_MONITOR = "in the monitor"
 BOOT_PATCHED = "in calls to __fentry__, which are patched at boot"
 ALLOWED = "intended and on the allow-list"
 UNGATED = "intended and unchanged, in files without gates"
+NO_GATE = "intended and still open, since no gate exists for them"
 
 
 class Rescan:
@@ -61,8 +63,10 @@ class Rescan:
                 yield Difference(self._program.place(hit.address), problem)
         self.left.update(filter(None, reasons.values()))
 
-        unlisted = _not_allowed(self._edits.old.program, list(intended.values()))
-        self.left.update([ALLOWED] * (len(intended) - len(unlisted)))
+        gateable = [hit for hit in intended.values() if hit.pattern not in sequences.WITHOUT_GATE]
+        unlisted = _not_allowed(self._edits.old.program, gateable)
+        self.left.update([NO_GATE] * (len(intended) - len(gateable)))
+        self.left.update([ALLOWED] * (len(gateable) - len(unlisted)))
         self.left.update([UNGATED] * len(unlisted))
         for hit in unlisted:
             problem = f"an intended {hit.pattern} is neither in a gate nor on the allow-list"

@@ -66,6 +66,7 @@ class Page:
     files: Sequence[File]
     alerts: Mapping[str, Sequence[str]]  # by heading; these come before the charts
     notes: Mapping[str, Sequence[str]]
+    reasons: Mapping[str, str]  # for each pattern
     vanished: Tally = field(default_factory=Counter)  # in the first stage, of no present file
 
     def total(self, stage: int) -> Tally:

@@ -9,7 +9,6 @@ from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from ...patterns import load_data
 from ...version import __version__
 from ..layout import counted
 from ..markup import Child, element, of_lines
@@ -96,7 +95,7 @@ def _patterns(page: Page, totals: Sequence[Tally]) -> Element:
     longest = max(each.total() for row in counts.values() for each in row)
 
     def cells(name: str) -> Iterator[Element]:
-        reason = load_data("sequences.toml").get(name, {}).get("reason")
+        reason = page.reasons.get(name)
         yield element("th", element("code", name), element("small", reason), scope="row")
         for each in counts[name]:
             yield element("td", f"{each.total():,}", class_="number")
