@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 
 import pytest
 
@@ -34,13 +35,11 @@ BAD_FILES = {
     "text": (lambda: b"CONFIG_X86=y\n", "neither ELF nor a bzImage"),
     "magic alone": (lambda: b"\x7fELF", "truncated"),
     "half an object": (lambda: good()[:300], "truncated"),
-    "arm64 object": (lambda: good()[:18] + b"\xb7\0" + good()[20:], "x86-64"),
+    "s390 object": (lambda: good()[:18] + b"\x16\0" + good()[20:], "x86-64"),
     "arm64 image": (lambda: b"MZ".ljust(0x38, b"\0") + b"ARM\x64" + bytes(999), "arm64"),
     "i386 object": (lambda: assembled("wrmsr", "--32"), "x86-64"),
     "x32 object": (lambda: assembled("wrmsr", "--x32"), "x86-64"),
-    "program": (lambda: user_program(), "kernel"),
-    "static program": (lambda: user_program("-static", "-nostdlib", "-emain"), "kernel"),
-    "shared library": (lambda: user_program("-shared"), "kernel"),
+    "half a program": (lambda: user_program()[:0x1010], "truncated|only be audited"),
     "half a gzip": (lambda: piped(["gzip"], good())[:-9], "truncated"),
     "half an xz": (lambda: piped(["xz"], good())[:-9], "truncated"),
     "half a zstd": (lambda: piped(["zstd"], good())[:-9], "truncated"),
@@ -58,7 +57,7 @@ def test_a_bad_file(tmp_path, command, make, complaint):
     put(tmp_path / "input", make())
     line = error_line(command, "input", cwd=tmp_path)
     assert line.startswith("bulkhead-rewrite: input: ")
-    assert complaint in line
+    assert re.search(complaint, line)
     assert os.listdir(tmp_path) == ["input"]
 
 

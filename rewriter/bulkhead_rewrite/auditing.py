@@ -10,7 +10,7 @@ from . import inputs, parallel
 from .background import sha256_later
 from .containers import ArchiveKind, Unwrapped
 from .errors import InputError
-from .findings import Scan
+from .findings import ARM64, X86_64, Scan
 from .results import AuditResult, FileAudit, Skipped
 
 
@@ -27,9 +27,11 @@ def audit(
     jobs: int | None = None,
     progress: parallel.Progress | None = None,
     pattern_files: Sequence[str | os.PathLike[str]] = (),
+    programs: bool = False,
 ) -> AuditResult:
-    """Find every privileged sequence in the given kernels, modules and directories.
+    """Find every privileged sequence in the given kernels, modules, programs and directories.
 
+    Programs and libraries inside a directory or an archive are audited only with `programs`.
     A file that cannot be scanned does not stop the others: it is listed in the result's `errors`.
     Raises InputError if a path does not exist, a name is unknown or nothing could be scanned.
     """
@@ -40,7 +42,7 @@ def audit(
     if len(sources) == 1:
         sources = {inputs.read_ahead(*sources)}
     # Only now, since importing these takes longer than reading a vmlinux.
-    from .engine import audit_elf
+    from .engine import audit_any
     from .patterns import catalog
     from .settings import choose
 
@@ -63,7 +65,9 @@ def audit(
         own = merged(own_linkages(ordered, settings.kernel, modules is not None, jobs).values())
         settings = replace(settings, module_exports={**settings.module_exports, **own})
 
-    survey = _Survey(lambda elf: audit_elf(elf, settings), jobs, progress)
+    survey = _Survey(
+        lambda code, as_program: audit_any(code, settings, as_program), programs, jobs, progress
+    )
     survey.skipped.update(entry for each in found for entry in each.skipped)
     examined = survey.visit(ordered)
     for each in _without_code(found, examined):
@@ -71,10 +75,12 @@ def audit(
     if not survey.files:
         first = min(survey.errors)
         raise InputError(first.reason, first.path)
+    machines = {file.scan.architecture for file in survey.files.values()}
+    names = {X86_64: settings.patterns.names, ARM64: settings.patterns.arm64}
     result = AuditResult(
         inputs=tuple(each.root.path for each in found),
         profiles=tuple(settings.patterns.profiles),
-        patterns=tuple(settings.patterns.names),
+        patterns=tuple(name for each in names if each in machines for name in names[each]),
         files=tuple(survey.files[key] for key in sorted(survey.files)),
         skipped=tuple(sorted(survey.skipped)),
         errors=tuple(sorted(survey.errors)),
@@ -105,7 +111,8 @@ def _acceptance(
 
 @dataclass
 class _Survey:
-    audit_elf: Callable[[bytes], Scan]
+    audit_code: Callable[[bytes, bool], Scan]
+    programs: bool
     jobs: int | None
     progress: parallel.Progress | None
     # A name may contain `!/`, so only path and hash together are sure to tell two files apart.
@@ -118,7 +125,7 @@ class _Survey:
         """Audit `sources`, and return the paths of those that gave a scan or an error."""
         examined: set[str] = set()
         archives = {}
-        work = partial(_audit_file, audit_elf=self.audit_elf)
+        work = partial(_audit_file, audit_code=self.audit_code, programs=self.programs)
         with closing(parallel.each(work, sources, self.jobs, self.progress)) as outcomes:
             for source, outcome in outcomes:
                 if isinstance(outcome, ArchiveKind):
@@ -163,14 +170,16 @@ class _Survey:
 
 
 def _audit_file(
-    source: inputs.Source, audit_elf: Callable[[bytes], Scan]
+    source: inputs.Source, audit_code: Callable[[bytes, bool], Scan], programs: bool
 ) -> FileAudit | ArchiveKind | Skipped | None:
     def scan(data: bytes, code: Unwrapped) -> FileAudit:
         sha256 = sha256_later(data)
-        result = audit_elf(code.elf)
-        return FileAudit(source.path, sha256(), code.format, code.signed, result)
+        is_wanted = source.may_be_program or (programs and not source.must_be_code)
+        result = audit_code(code.elf, is_wanted and code.is_program)
+        layers = code.format.replace("vmlinux", "program") if result.is_program else code.format
+        return FileAudit(source.path, sha256(), layers, code.signed, result)
 
-    return inputs.examine(source, scan)
+    return inputs.examine(source, scan, arm64=True, programs=programs)
 
 
 def _without_code(found: Iterable[inputs.Input], examined: set[str]) -> list[inputs.Input]:

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Protocol
 
 from .errors import InputError
-from .formats import compression, module_signature, pe
+from .formats import arm64_image, compression, module_signature, pe
 from .formats.bzimage import BzImage, is_bzimage
 from .formats.compression import Stream
 from .limits import Allowance, OverLimit
@@ -22,7 +22,7 @@ ELF_MAGIC = b"\x7fELF"
 ELF_TYPE, ET_REL = 16, b"\1\0"
 ELF_HEADER = struct.Struct("<16xHH12xQ16xH")  # type, machine, offset and number of segments
 SEGMENT = struct.Struct("<16xQ32x")  # its virtual address
-ET_EXEC, EM_X86_64 = 2, 62
+ET_EXEC, ET_DYN, EM_X86_64, EM_AARCH64 = 2, 3, 62, 183
 KERNEL_MAP = 0xFFFF_FFFF_8000_0000
 
 HEAD_SIZE = 2048  # holds every magic number that is looked for
@@ -37,7 +37,6 @@ UNOPENED = (
     (0, compression.LZO_MAGIC, "an lzo stream"),
     (257, b"ustar", "a tar archive"),
 )
-ARM64_IMAGE_MAGIC = (0x38, b"ARM\x64")
 
 
 class ArchiveKind(Enum):
@@ -126,13 +125,29 @@ class _Bootable:
 
 
 @dataclass(frozen=True)
+class _OnlyRead:
+    """A layer of an arm64 kernel, which is never put back."""
+
+    name: str
+    signed: bool = False
+    signable = False
+
+    def wrap(self, content: bytes, signer: Signer | None) -> bytes:
+        raise AssertionError(f"{self.name} is only unwrapped for an audit")
+
+
+@dataclass(frozen=True)
 class Unwrapped:
-    elf: bytes
+    elf: bytes  # or an arm64 Image, for a caller that asked for those
     layers: tuple[Layer, ...]  # innermost first
 
     @property
     def format(self) -> str:
         return "+".join(layer.name for layer in self.layers)
+
+    @property
+    def is_program(self) -> bool:
+        return isinstance(self.layers[0], _Linked) and is_program(self.elf)
 
     @property
     def signed(self) -> bool:
@@ -150,14 +165,18 @@ class Unwrapped:
 
 
 def unwrap(
-    data: bytes, allowance: Allowance | None = None, stream: Stream | None = None
+    data: bytes,
+    allowance: Allowance | None = None,
+    stream: Stream | None = None,
+    arm64: bool = False,
 ) -> Unwrapped:
     """`stream` is from `module_stream`, if the caller has begun to read one."""
     codec = compression.module_codec(data)
     if codec is None:
-        return _unwrap_plain(data, allowance)
+        return _unwrap_plain(data, allowance, arm64)
     stream = stream or Stream(codec, data, allowance)
-    if not is_code(head := stream.head(HEAD_SIZE)):
+    head = stream.head(HEAD_SIZE)
+    if not (is_code(head) or (arm64 and is_arm64_kernel(head))):
         raise _unrecognised(head)
     content, rest = stream.whole()
     if rest.strip(b"\0"):
@@ -165,7 +184,7 @@ def unwrap(
             f"more data follows the {codec.name} stream, and the kernel would not read it; "
             "compress the file as one stream"
         )
-    inner = _unwrap_plain(content, allowance)
+    inner = _unwrap_plain(content, allowance, arm64)
     return Unwrapped(inner.elf, (*inner.layers, _Compressed(codec)))
 
 
@@ -212,6 +231,30 @@ def is_code(head: bytes) -> bool:
     return head.startswith(ELF_MAGIC) or is_bzimage(head)
 
 
+def is_arm64_kernel(head: bytes) -> bool:
+    return arm64_image.is_image(head) or arm64_image.is_zboot(head)
+
+
+def is_arm64(code: bytes) -> bool:
+    """`code` is what `unwrap` left."""
+    if not code.startswith(ELF_MAGIC):
+        return arm64_image.is_image(code)
+    return code[4:6] == b"\2\1" and int.from_bytes(code[18:20], "little") == EM_AARCH64
+
+
+def is_program(elf: bytes) -> bool:
+    """An x86-64 executable or shared library, which has no segment where the kernel lies."""
+    if len(elf) < ELF_HEADER.size or not elf.startswith(ELF_MAGIC):
+        return False
+    kind, machine, table, count = ELF_HEADER.unpack_from(elf)
+    headers = elf[table : table + count * SEGMENT.size]
+    if machine != EM_X86_64 or kind not in (ET_EXEC, ET_DYN):
+        return False
+    if not count or len(headers) < count * SEGMENT.size:
+        return bool(kind == ET_DYN)
+    return all(address < KERNEL_MAP for (address,) in SEGMENT.iter_unpack(headers))
+
+
 def is_file_system(head: bytes) -> bool:
     return any(head.startswith(magic, offset) for offset, magic, _ in FILE_SYSTEMS)
 
@@ -244,15 +287,14 @@ def why_unopened(head: bytes) -> str | None:
     for offset, magic, description in UNOPENED:
         if head.startswith(magic, offset):
             return f"this is {description}, which is not opened; unpack it and give its contents"
-    offset, magic = ARM64_IMAGE_MAGIC
-    if head.startswith(magic, offset):
-        return "this is an arm64 kernel; only x86-64 is supported"
+    if is_arm64_kernel(head):
+        return "this is an arm64 kernel, which can only be audited; name it to `audit`"
     if head.startswith(b"MZ"):
         return "this is a PE file, but neither a bzImage nor a unified kernel image; give one"
     return None
 
 
-def _unwrap_plain(data: bytes, allowance: Allowance | None) -> Unwrapped:
+def _unwrap_plain(data: bytes, allowance: Allowance | None, arm64: bool) -> Unwrapped:
     if data.startswith(ELF_MAGIC):
         if not data.startswith(ET_REL, ELF_TYPE):
             return Unwrapped(data, (_Linked(),))
@@ -261,7 +303,18 @@ def _unwrap_plain(data: bytes, allowance: Allowance | None) -> Unwrapped:
     if is_bzimage(data):
         image = BzImage.parse(data)
         return Unwrapped(image.unpack(allowance), (_Bootable(image),))
+    if arm64 and is_arm64_kernel(data):
+        return _unwrap_arm64(data, allowance)
     raise _unrecognised(data[:HEAD_SIZE])
+
+
+def _unwrap_arm64(data: bytes, allowance: Allowance | None) -> Unwrapped:
+    image, outer = data, []
+    if arm64_image.is_zboot(data):
+        image, codec = arm64_image.unpack_zboot(data, allowance)
+        outer = [_OnlyRead(codec), _OnlyRead("zboot", arm64_image.is_signed(data))]
+    arm64_image.check(image)
+    return Unwrapped(image, (_OnlyRead("Image", arm64_image.is_signed(image)), *outer))
 
 
 def _unrecognised(head: bytes) -> InputError:

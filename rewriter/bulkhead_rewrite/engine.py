@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from .containers import is_arm64
 from .errors import InputError
 from .findings import Edit, Finding, Refusal, Rewrite, Scan, Settings
 from .formats.elf import Elf
 from .program.program import Program
 from .scan.audit import Audit, audit, blocking_gaps
 
-__all__ = ["audit", "audit_elf", "rewrite_elf"]
+__all__ = ["audit", "audit_any", "audit_elf", "rewrite_elf"]
 
 _LAYOUT_ROUNDS = 12
 _EMBEDDED = "the real-mode trampoline is a separate image, which cannot be edited"
@@ -25,6 +26,21 @@ class _Outcome(NamedTuple):
     output: bytes
     edits: tuple[Edit, ...]
     causes: dict[Place, str]
+
+
+def audit_any(data: bytes, settings: Settings, as_program: bool = False) -> Scan:
+    """The audit of whatever `containers.unwrap` leaves, arm64 files included."""
+    if is_arm64(data):
+        from .arm64 import audit as arm64
+
+        return arm64.audit(data, settings)
+    if not settings.patterns.names:
+        raise InputError("not built for arm64, which all the selected patterns are for; add others")
+    if as_program:
+        from .userspace import audit as userspace
+
+        return userspace.audit(data, settings)
+    return audit_elf(data, settings)
 
 
 def audit_elf(data: bytes, settings: Settings) -> Scan:

@@ -56,6 +56,7 @@ class Finding:
     baselined: bool = False
     note: str | None = None
     excerpt: Excerpt | None = None
+    kind_guessed: bool | None = None  # True where nothing says what is code
 
     def fails(self, fail_on: Collection[str] = ()) -> bool:
         return (self.status == "open" or self.status in fail_on) and not self.baselined

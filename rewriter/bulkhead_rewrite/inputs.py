@@ -64,6 +64,7 @@ class Source:
     must_be_code: bool
     packed: Packed | None = None
     ahead: Callable[[], bytes] | None = None  # its bytes, which are being read already
+    may_be_program: bool = False  # it is an INPUT itself, and is not named like kernel code
 
     @property
     def path(self) -> str:
@@ -126,7 +127,8 @@ def find(path: str) -> Input:
     with blaming(path):
         root = Entry(path, os.stat(path))
     if stat.S_ISREG(root.status.st_mode):
-        return Input(root, (), (Source((path,), root.status, must_be_code=True),), ())
+        source = Source((path,), root.status, True, may_be_program=not root.named_like_code)
+        return Input(root, (), (source,), ())
     if not stat.S_ISDIR(root.status.st_mode):
         raise InputError("neither a regular file nor a directory; copy it to a file first", path)
 
@@ -169,7 +171,8 @@ def holds_code(path: str) -> bool:
     with suppress(OSError, InputError), open(path, "rb") as file:
         content = Extent.of(file)
         head = containers.content_head(content)
-        return containers.is_code(head) or bool(containers.archive_kind(content, head))
+        is_code = containers.is_code(head) or containers.is_arm64_kernel(head)
+        return is_code or bool(containers.archive_kind(content, head))
     return False
 
 
@@ -178,9 +181,16 @@ def may_hold_code(source: Source) -> bool:
 
 
 def examine(
-    source: Source, work: Callable[[bytes, containers.Unwrapped], Result]
+    source: Source,
+    work: Callable[[bytes, containers.Unwrapped], Result],
+    *,
+    arm64: bool = False,
+    programs: bool = False,
 ) -> Result | ArchiveKind | Skipped | None:
-    """Apply `work` to a file of kernel code. None stands for a file of no interest."""
+    """Apply `work` to a file of kernel code. None stands for a file of no interest.
+
+    `arm64` says that `work` takes an arm64 Image, and `programs` that it wants an archive's too.
+    """
     with blaming(source.path), source.open() as content:
         initramfs = any(NAMED_LIKE_INITRAMFS.fullmatch(os.path.basename(p)) for p in source.paths)
         stream = containers.module_stream(content, allowance := source.allowance())
@@ -190,7 +200,8 @@ def examine(
             if source.must_be_code or initramfs or isinstance(error, OverLimit):
                 raise
             return Skipped(source.path, error.problem)
-        if not containers.is_code(head):
+        arm64 = arm64 and source.must_be_code and containers.is_arm64_kernel(head)
+        if not (containers.is_code(head) or arm64):
             if kind := containers.archive_kind(content, head):
                 return kind
             if initramfs:
@@ -204,7 +215,7 @@ def examine(
         if source.packed and len(content) > LARGEST_FILE:
             raise InputError("over the limit of 2 GiB for a member; unpack it and give the file")
         data = source.ahead() if source.ahead else content[:]
-        return _examine_code(source, head, data, stream, work)
+        return _examine_code(source, head, data, stream, work, arm64, programs)
 
 
 def _examine_code(
@@ -213,12 +224,15 @@ def _examine_code(
     data: bytes,
     stream: Stream | None,
     work: Callable[[bytes, containers.Unwrapped], Result],
+    arm64: bool,
+    programs: bool,
 ) -> Result | Skipped | None:
     # An archive is a slice of a whole system: programs, libraries and firmware are expected there.
     may_be_other = source.packed and not source.must_be_code and head.startswith(b"\x7fELF")
-    if may_be_other and not containers.may_be_kernel_elf(head):
+    is_wanted = containers.may_be_kernel_elf(head) or (programs and containers.is_program(head))
+    if may_be_other and not is_wanted:
         return None
-    code = containers.unwrap(data, source.allowance(), stream)
+    code = containers.unwrap(data, source.allowance(), stream, arm64)
     if may_be_other and containers.is_plain_object(code.elf):
         return None
     try:

@@ -106,7 +106,7 @@ class Catalog:
 def catalog(paths: Sequence[StrPath] = ()) -> Catalog:
     """What is built in, and what users' files add. Each of their patterns is a profile too."""
     known = _built_in()
-    for path in dict.fromkeys(map(os.fspath, paths)):
+    for path in dict.fromkeys(os.fspath(path) for path in paths):
         from . import pattern_files
 
         file = pattern_files.read(path, known.names, known.profiles)

@@ -29,6 +29,11 @@ if TYPE_CHECKING:
     StrPath = str | os.PathLike[str]
     _Stage = Callable[[inputs.Source, Data], None]
 
+_PROGRAM = (
+    "a program or library, which can only be audited: unlike a kernel's, its tables do not list "
+    "every jump target, so no edit can be shown safe; change its source, or give a kernel or module"
+)
+
 
 def rewrite(
     path: StrPath,
@@ -201,7 +206,12 @@ class _Job:
     def run(
         self, source: inputs.Source
     ) -> tuple[FileRewrite, bytes | None] | ArchiveKind | Skipped | None:
-        return inputs.examine(source, lambda data, code: self._rewrite(source.path, data, code))
+        def work(data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
+            if source.may_be_program and code.is_program:
+                raise InputError(_PROGRAM)
+            return self._rewrite(source.path, data, code)
+
+        return inputs.examine(source, work)
 
     def _rewrite(self, path: str, data: bytes, code: Unwrapped) -> tuple[FileRewrite, bytes | None]:
         terms = self.policies.terms_for(code.elf) if self.policies else None

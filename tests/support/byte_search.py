@@ -1,4 +1,4 @@
-"""A plain search for the default profile's bytes. It shares no code with the product."""
+"""A plain search for the profiles' bytes. It shares no code with the product."""
 
 import re
 import struct
@@ -28,6 +28,11 @@ PATTERNS = {
     "sidt": rb"\x0f\x01" + _modrm(1, memory_only=True),
     "lgdt": rb"\x0f\x01" + _modrm(2, memory_only=True),
     "lidt": rb"\x0f\x01" + _modrm(3, memory_only=True),
+}
+UNPRIVILEGED = {
+    "wrpkru": rb"\x0f\x01\xef",
+    "xrstor": rb"\x0f\xae" + _modrm(5, memory_only=True),
+    "vmfunc": rb"\x0f\x01\xd4",
 }
 
 
@@ -70,11 +75,11 @@ def section(elf: bytes, name: str) -> bytes:
     return content
 
 
-def search(path: Path) -> list[tuple[str, str, int]]:
+def search(path: Path, patterns=PATTERNS) -> list[tuple[str, str, int]]:
     """The pattern, section and offset of every match in an executable section, sorted."""
     found = []
     for name, flags, _, code in sections(unpacked(path.read_bytes())):
-        for pattern, expression in PATTERNS.items() if flags & 4 else ():
+        for pattern, expression in patterns.items() if flags & 4 else ():
             compiled, start = re.compile(expression), 0
             while match := compiled.search(code, start):
                 found.append((pattern, name, match.start()))

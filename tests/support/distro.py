@@ -31,7 +31,17 @@ class Kernel:
 @cache
 def fetch(name: str) -> Kernel:
     (package,) = apt.dependencies(KERNELS[name], "linux-image-")
-    root = apt.unpack(package)
+    return _kernel(name, apt.unpack(package))
+
+
+@cache
+def fetch_arm64(name: str) -> Kernel:
+    options = apt.foreign("arm64")
+    (package,) = apt.dependencies(KERNELS[name].replace("amd64", "arm64"), "linux-image-", options)
+    return _kernel(name, apt.unpack(package, options=options))
+
+
+def _kernel(name: str, root: Path) -> Kernel:
     (modules,) = root.glob("lib/modules/*")
     release = modules.name
     boot = root / "boot"

@@ -23,6 +23,7 @@ examples:
   {PROGRAM} audit /boot/vmlinuz-$(uname -r)
   {PROGRAM} audit vmlinux --only wrmsr
   {PROGRAM} audit /lib/modules/$(uname -r) --format json -o audit.json
+  {PROGRAM} audit /lib/x86_64-linux-gnu/libc.so.6 --profile pku,vmfunc
   {PROGRAM} audit vmlinux modules --write-baseline kernel.baseline
   {PROGRAM} audit vmlinux modules --baseline kernel.baseline --format sarif -o audit.sarif
 """
@@ -31,12 +32,16 @@ examples:
 def parser() -> options.Parser:
     parser = options.Parser(
         prog=f"{PROGRAM} audit",
-        description="List the privileged sequences at every byte offset of kernel code.",
+        description="List the privileged sequences at every byte offset of executable code.",
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
     add = parser.add_argument
-    kinds = f"{options.CODE_HELP}, a directory, an initramfs, a .deb, an .rpm or a unified image"
+    kinds = (
+        f"{options.CODE_HELP}, a directory, an initramfs, a .deb, an .rpm or a unified image; "
+        "a program or library; an arm64 Image, vmlinux or module"
+    )
     add("inputs", metavar="INPUT", nargs="+", help=kinds)
+    add("--programs", action="store_true", help="in directories and archives, audit programs too")
     parser.add_list("--only", "PATTERN", "look for these patterns alone, such as wrmsr,mov-cr")
     add(
         "--format",
@@ -81,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
             excerpts=arguments.format == "html",
             jobs=arguments.jobs,
             progress=progress,
+            programs=arguments.programs,
             pattern_files=arguments.patterns,
         )
     if arguments.write_baseline and not result.incomplete:

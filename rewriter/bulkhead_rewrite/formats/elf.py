@@ -1,4 +1,4 @@
-"""Reading x86-64 ELF files, with every offset checked against the file's size."""
+"""Reading 64-bit ELF files, with every offset checked against the file's size."""
 
 import struct
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ..errors import InputError
 
 MAGIC = b"\x7fELF"
 ET_REL, ET_EXEC = 1, 2
-EM_X86_64 = 62
+EM_X86_64, EM_AARCH64 = 62, 183
 SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL = 1, 2, 3, 4, 7, 8, 9
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_INFO_LINK = 1, 2, 4, 0x40
 SHF_RELA_LIVEPATCH = 0x100000
@@ -71,9 +71,9 @@ class Section(NamedTuple):
 
 
 class Elf:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, machine: int = EM_X86_64) -> None:
         self.data = data
-        _check_identity(data)
+        check_identity(data, machine)
         self._need(0, FILE_HEADER.size, "the ELF header")
         self.header = FILE_HEADER.unpack_from(data)
         _, self.type, _, _, _, phoff, shoff, _, _, _, phnum, shentsize, shnum, names = self.header
@@ -186,13 +186,15 @@ def _check_whole(section: Section, record: np.dtype[Any]) -> None:
         raise InputError(f"{section.name} ends inside an entry; {_GET_A_COPY}")
 
 
-def _check_identity(data: bytes) -> None:
+def check_identity(data: bytes, wanted: int = EM_X86_64) -> None:
     if not data.startswith(MAGIC):
         raise InputError("not an ELF file; give a kernel image, a module or an object file")
     if len(data) < 20:
         raise InputError(f"truncated: the ELF header has only {len(data)} bytes; {_GET_A_COPY}")
     machine = int.from_bytes(data[18:20], "big" if data[5] == 2 else "little")
-    if machine != EM_X86_64:
+    if machine == EM_AARCH64 != wanted:
+        raise InputError("built for arm64, which can only be audited; give an x86-64 file")
+    if machine != wanted:
         name = _MACHINES.get(machine, f"ELF machine {machine}")
         raise InputError(f"built for {name}; give an x86-64 file")
     if data[4:6] != b"\2\1":

@@ -57,15 +57,18 @@ class _Names(NamedTuple):
     starts: NDArray[np.int64]
 
 
-def decode(rodata: bytes, rodata_address: int) -> Kallsyms | None:
-    """The kernel's symbols, or None when `rodata` holds no consistent set of tables."""
+def decode(rodata: bytes, rodata_address: int, relative: bool = False) -> Kallsyms | None:
+    """The kernel's symbols, or None when `rodata` holds no consistent set of tables.
+
+    With `relative`, addresses count from the first symbol: arm64 fills in the base as it boots.
+    """
     rodata = rodata[-rodata_address % ALIGNMENT :]
     for tokens in _token_tables(rodata):
         for names in _name_tables(rodata, tokens.start):
             count = len(names.starts)
             before_count = names.count_offset - 8 - _aligned(4 * count)
             for offsets_start in (before_count, tokens.end):
-                addresses = _addresses(rodata, offsets_start, count)
+                addresses = (_distances if relative else _addresses)(rodata, offsets_start, count)
                 if addresses is not None and (expanded := _expand(names, tokens)):
                     return Kallsyms(addresses, *expanded)
     return None
@@ -166,6 +169,16 @@ def _addresses(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | No
         signed = signed_base + offsets
     addresses = signed.astype(np.uint64)
     return addresses if (addresses[1:] >= addresses[:-1]).all() else None
+
+
+def _distances(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | None:
+    base_start = start + _aligned(4 * count)
+    if start < 0 or base_start + 8 > len(rodata):
+        return None
+    base = int.from_bytes(rodata[base_start : base_start + 8], "little")
+    offsets = np.frombuffer(rodata, "<u4", count, start).astype(np.uint64)
+    is_ordered = offsets[0] == 0 and offsets[-1] > 0 and (offsets[1:] >= offsets[:-1]).all()
+    return offsets if is_ordered and (not base or base >> 63) else None
 
 
 def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, bytes, NDArray[np.int64]] | None:

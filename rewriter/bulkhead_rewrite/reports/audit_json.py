@@ -26,6 +26,7 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
                 "path": file.path,
                 "sha256": file.sha256,
                 "format": file.format,
+                "architecture": file.scan.architecture,
                 "signed": file.signed,
                 "unresolved_fields": file.scan.unresolved_fields,
                 "findings": [finding.as_json() for finding in file.scan.findings],

@@ -26,6 +26,7 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
     word, sentence = verdict.verdict(result, fail_on)
     is_both = word == "INCOMPLETE" and result.failing(fail_on)
     new = _without_baselined(result)
+    has_x86_kernel = any(file.scan.is_rewritable for file in result.files)
     return paragraphs(
         [
             [
@@ -38,8 +39,9 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
                 (f for file in new.files if file.scan.is_rewritable for f in file.scan.findings),
                 result.ungated,
             ),
+            _only_audited(result),
             verdict.accepted(result),
-            phrases.what_stays(result.findings, result.builtin_allow),
+            phrases.what_stays(result.findings, result.builtin_allow) if has_x86_kernel else [],
             *_listing(new),
             _stale(result),
             phrases.not_scanned(result.errors + result.skipped),
@@ -103,7 +105,19 @@ def _next_step(result: AuditResult) -> list[str]:
         lines.append("To accept them instead, add --write-baseline FILE to this audit.")
     if not result.builtin_allow:
         lines.append("It keeps what the built-in allow-list names.")
-    return ["To remove the hidden sequences and gate the intended ones:", *lines] if fixable else []
+    gating = "" if set(result.patterns) <= set(result.ungated) else " and gate the intended ones"
+    return [f"To remove the hidden sequences{gating}:", *lines] if fixable else []
+
+
+def _only_audited(result: AuditResult) -> list[str]:
+    lines = []
+    if any(_open(file) and not file.scan.is_rewritable for file in result.files):
+        lines.append(
+            "`rewrite` takes no programs or arm64 files; --allow or --baseline accepts these."
+        )
+    if any(file.scan.is_program for file in result.files) and not result.ungated:
+        lines.append("For the instructions that work in user space, add --profile pku,vmfunc.")
+    return lines
 
 
 def _way_around(obstacles: Sequence[Skipped], files: Sequence[FileAudit], root: str) -> list[str]:

@@ -8,6 +8,10 @@ from ..results import Skipped
 from .layout import counted
 
 PATHS_PER_REASON = 5
+BOOT_CODE = {
+    "bzImage": "A bzImage's setup code and decompressor run before the kernel; not scanned.",
+    "zboot": "A zboot file's decompressor runs before the kernel; not scanned.",
+}
 
 
 def position(section: str, offset: int) -> str:
@@ -28,6 +32,8 @@ def remarks(finding: Finding) -> list[str]:
         found.append(finding.lifetime)
     if finding.status != "open":
         found.append(f"{finding.status}: {finding.reason or finding.gate}")
+    if finding.kind_guessed:
+        found.append("in no known function, so its kind is a guess")
     return [*found, finding.note] if finding.note else found
 
 
@@ -37,9 +43,8 @@ def sentence(finding: Finding) -> str:
 
 
 def boot_code(formats: Iterable[str]) -> list[str]:
-    if not any(format.startswith("bzImage") for format in formats):
-        return []
-    return ["A bzImage's setup code and decompressor run before the kernel; not scanned."]
+    layers = {layer for format in formats for layer in format.split("+")}
+    return [line for layer, line in BOOT_CODE.items() if layer in layers]
 
 
 def what_stays(findings: Sequence[Finding], builtin_allow: bool) -> list[str]:

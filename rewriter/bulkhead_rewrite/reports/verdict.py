@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ..findings import Scan
+from ..findings import ARM64, Scan
 from ..results import AuditResult, StaleEntry
 from .layout import counted
 
@@ -51,6 +51,21 @@ def stale(entry: StaleEntry) -> str:
 
 
 def blind_spots(scans: Sequence[Scan], kernel: str | None) -> list[str]:
+    spots = _in_x86_kernels([scan for scan in scans if scan.is_rewritable], kernel)
+    if any(scan.architecture == ARM64 for scan in scans):
+        spots.append(
+            "on arm64, code that alternatives' callbacks, ftrace, kprobes and BPF generate"
+        )
+    if any(scan.is_program for scan in scans):
+        spots.append(
+            "a program's libraries and the vDSO, and code that it generates or maps itself"
+        )
+    return spots
+
+
+def _in_x86_kernels(scans: Sequence[Scan], kernel: str | None) -> list[str]:
+    if not scans:
+        return []
     spots = [
         "later targets of static calls, and paravirt functions that a hypervisor installs",
         "code that ftrace, kprobes, livepatch and BPF generate",

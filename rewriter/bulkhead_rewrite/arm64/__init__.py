@@ -1,0 +1,1 @@
+"""Auditing arm64 kernels and modules for writes to the MMU and vector registers."""

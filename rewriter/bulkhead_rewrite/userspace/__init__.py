@@ -1,0 +1,1 @@
+"""Auditing x86-64 executables and shared libraries."""
