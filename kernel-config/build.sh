@@ -1,10 +1,13 @@
 #!/bin/sh
-# build.sh DIR: build the companion kernel. Run again, it redoes only what changed.
+# build.sh DIR [CONFIG_NAME...]: build the companion kernel.
+# Run again, it redoes only what changed.
 #
 #   DIR/bzImage, DIR/vmlinux, DIR/lib/modules/VERSION/   rewritten; confined, if in policies/
 #   DIR/unrewritten/vmlinux, DIR/unrewritten/modules/    as they were linked, with BTF for DWARF
 #   DIR/policies/                                        policies/, bound to these modules
 #   DIR/policy                                           for /etc/bulkhead/policy in the initramfs
+#
+# Options that are named are turned off. That makes a kernel to compare with: DIR/bzImage alone.
 #
 # BULKHEAD_REWRITE names the rewriter; by default, the one that `make setup` installs.
 set -eu
@@ -14,8 +17,8 @@ fail() {
 	exit 2
 }
 
-if [ $# -ne 1 ] || [ -z "$1" ]; then
-	fail "usage: $0 DIR"
+if [ $# -lt 1 ] || [ -z "$1" ]; then
+	fail "usage: $0 DIR [CONFIG_NAME...]"
 fi
 here=$(dirname "$(realpath "$0")")
 checkout=$(dirname "$here")
@@ -24,7 +27,13 @@ source=$out/source
 objects=$out/objects
 package=linux-source-6.1
 outputs="bzImage vmlinux lib unrewritten policies policy"
+shift
+without=$*
 
+for option; do
+	cat "$here"/config/*.config | sed -n 's/^\(CONFIG_[^=]*\)=.*/\1/p' | grep -qxFe "$option" ||
+		fail "$option: not set in $here/config; name an option that is"
+done
 case $out in
 *[[:space:]:%]*) fail "$out: Kbuild cannot use a path with a space, : or %; choose another" ;;
 esac
@@ -110,19 +119,31 @@ apply() {
 	mv "$staged" "$out/applied"
 }
 
+wanted_options() {
+	edits=
+	for option in $without; do
+		edits="$edits s/^$option=.*/# $option is not set/;"
+	done
+	sed "$edits" "$here"/config/*.config
+}
+
 configure() {
-	inputs=$(cat "$here"/config/*.config "$source/arch/x86/bulkhead/Kconfig" | cksum)
+	inputs=$(wanted_options | cat - "$source/arch/x86/bulkhead/Kconfig" | cksum)
 	if is_current config "$inputs" && [ -f "$objects/.config" ]; then
 		return
 	fi
 	rm -f "$out/config.sum"
 	# Start from nothing, as tinyconfig does, but in one step: each one rebuilds what it touches.
-	cat "$source/kernel/configs/tiny-base.config" "$here"/config/*.config >"$out/wanted.config"
+	wanted_options | cat "$source/kernel/configs/tiny-base.config" - >"$out/wanted.config"
 	kbuild KCONFIG_ALLCONFIG="$out/wanted.config" allnoconfig
 	# Kconfig drops an option without a word when its dependencies are not met.
-	if dropped=$(grep -h '^CONFIG_' "$here"/config/*.config | grep -vxFf "$objects/.config"); then
+	if dropped=$(wanted_options | grep '^CONFIG_' | grep -vxFf "$objects/.config"); then
 		fail "$here/config: Kconfig dropped $(echo "$dropped" | xargs); add what they depend on"
 	fi
+	for option in $without; do
+		! grep -q "^$option=" "$objects/.config" ||
+			fail "$option: Kconfig kept it on; also name what selects it"
+	done
 	finished config "$inputs"
 }
 
@@ -136,6 +157,7 @@ contents_of() {
 		LC_ALL=C sort -z | xargs -0 cksum | cksum)
 }
 
+# The arguments are Kbuild's targets.
 compile() {
 	# Kbuild does not know what the rewriter is made of. Policies have no bearing on vmlinux.
 	inputs="$rewriter $(contents_of rewriter patterns gate-stubs \
@@ -150,7 +172,7 @@ compile() {
 		return
 	fi
 	echo "Building in $objects"
-	kbuild bzImage modules
+	kbuild "$@"
 	finished objects "$inputs $(dates_in "$objects")"
 }
 
@@ -223,6 +245,15 @@ lock
 fetch
 apply
 configure
-compile
+if [ -n "$without" ]; then
+	compile bzImage
+	cp "$objects/arch/x86/boot/bzImage" "$out/bzImage.new"
+	mv "$out/bzImage.new" "$out/bzImage"
+	# A later build with every option must not take this image for its own.
+	rm -f "$out/outputs.sum"
+	echo "$out/bzImage is up to date, without $without"
+	exit
+fi
+compile bzImage modules
 publish
 echo "$out/bzImage, $out/lib/modules and $out/policy are up to date"

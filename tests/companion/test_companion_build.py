@@ -72,6 +72,7 @@ class StandIn:
 
     def __init__(self, root: Path) -> None:
         self.root, self.out = root, root / "out"
+        self.without: list[str] = []
         self.script = root / "kernel-config/build.sh"
         write(
             root,
@@ -112,7 +113,7 @@ class StandIn:
 
     def start(self, **environment: str) -> subprocess.Popen:
         return subprocess.Popen(
-            [self.script, self.out],
+            [self.script, self.out, *self.without],
             env=self.environment | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -245,6 +246,29 @@ def test_an_option_that_kconfig_drops_is_named(built):
     write(built.root, {"kernel-config/config/base.config": "CONFIG_A=y\nCONFIG_UNMET=y\n"})
     for _ in range(2):
         assert "Kconfig dropped CONFIG_UNMET=y" in built.fail()
+
+
+def test_named_options_are_turned_off_for_an_image_alone(tmp_path):
+    stand_in = StandIn(tmp_path)
+    write(tmp_path, {"kernel-config/config/base.config": "CONFIG_A=y\nCONFIG_AB=y\n"})
+    stand_in.without = ["CONFIG_A"]
+    assert stand_in.build() == ["fetch", "configure", "link"]
+    config = stand_in.out / "objects/.config"
+    assert config.read_text() == "# CONFIG_A is not set\nCONFIG_AB=y\n"
+    assert list(stand_in.outputs()) == ["bzImage"]
+    assert stand_in.build() == []
+
+    stand_in.without = []
+    assert stand_in.build() == ["configure", "install"]
+    assert config.read_text() == "CONFIG_A=y\nCONFIG_AB=y\n"
+
+
+def test_an_option_that_cannot_be_turned_off_is_named(built):
+    built.without = ["CONFIG_TYPO"]
+    assert "CONFIG_TYPO: not set in" in built.fail()
+    built.without = ["CONFIG_A"]
+    write(built.out, {"source/kernel/configs/tiny-base.config": "CONFIG_A=y\n"})
+    assert "CONFIG_A: Kconfig kept it on" in built.fail()
 
 
 def test_concurrent_runs_take_turns(tmp_path):
