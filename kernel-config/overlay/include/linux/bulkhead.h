@@ -32,6 +32,7 @@ int bulkhead_seal_module(struct module *mod, const void *elf,
 			 struct bulkhead_placement *placement);
 bool bulkhead_next_placement(struct bulkhead_placement *placement);
 int bulkhead_start_module(struct module *mod);
+void bulkhead_journal_audit(u16 type, const char *text, size_t length);
 
 /* The private heaps. */
 bool bulkhead_heap_free(const void *object);
@@ -63,6 +64,7 @@ static inline bool bulkhead_next_placement(struct bulkhead_placement *placement)
 }
 
 static inline int bulkhead_start_module(struct module *mod) { return 0; }
+static inline void bulkhead_journal_audit(u16 type, const char *text, size_t length) { }
 static inline bool bulkhead_heap_free(const void *object) { return false; }
 static inline size_t bulkhead_heap_size(const void *object) { return 0; }
 static inline void bulkhead_percpu_freed(void __percpu *ptr) { }

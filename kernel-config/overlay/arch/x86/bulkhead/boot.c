@@ -20,7 +20,8 @@ static unsigned long pool_bytes __initdata;
 
 /* In the order of the BULKHEAD_WEAK_ bits. */
 static const char *const protections[] = {
-	"keys", "tables", "xom", "scan", "registers", "rechecks", "nmi",
+	"keys", "tables", "xom", "scan", "registers", "rechecks", "nmi", "credentials",
+	"constants",
 };
 
 static int __init parse_off(char *value)

@@ -38,6 +38,15 @@ void bulkhead_flush_all(void);
 /* check.c */
 int bulkhead_check(char *buf, size_t size);
 
+/* credentials.c */
+extern unsigned long bulkhead_sealed_creds;
+void bulkhead_set_cred_types(void);
+
+/* journal.c */
+extern struct bin_attribute bulkhead_journal_attr;
+bool bulkhead_allocate_journal(void);
+void bulkhead_warn_if_journal_is_full(void);
+
 /* lockdown.c */
 void bulkhead_set_type(const void *start, size_t size, int type);
 

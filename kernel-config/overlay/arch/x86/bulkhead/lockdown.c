@@ -15,8 +15,10 @@
 #include <asm/sections.h>
 #include <asm/setup.h>
 #include <asm/tlbflush.h>
+#include <asm/vdso.h>
 
 #include "compartments/compartments.h"
+#include "journal.h"
 #include "sequences.h"
 
 #define pages_in(start, end)	PFN_UP((unsigned long)(end) - (unsigned long)(start))
@@ -42,7 +44,8 @@ static bool allocate_cpus(void)
 	unsigned int i;
 
 	bulkhead_cpus = alloc_pages_exact(size, GFP_KERNEL | __GFP_ZERO);
-	bulkhead_mailboxes = alloc_pages_exact(nr_cpu_ids * PAGE_SIZE, GFP_KERNEL);
+	bulkhead_mailboxes = alloc_pages_exact(nr_cpu_ids * sizeof(*bulkhead_mailboxes),
+					       GFP_KERNEL);
 	if (!bulkhead_cpus || !bulkhead_mailboxes)
 		return false;
 
@@ -97,6 +100,17 @@ void bulkhead_set_type(const void *start, size_t size, int type)
 			bulkhead_frames[entry_pfn(*kernel_leaf(address))] = type;
 }
 
+/*
+ * Read-only data, with all that is read-only after init: the lists of security
+ * hooks, the table of system calls. A stock kernel lets a second mapping write it.
+ */
+static void set_constant_types(void)
+{
+	bulkhead_set_type(__start_rodata, __end_rodata - __start_rodata, FRAME_MONITOR);
+	/* User space maps this. */
+	bulkhead_set_type(vdso_image_64.data, vdso_image_64.size, FRAME_PLAIN);
+}
+
 static void set_types(void)
 {
 	unsigned int cpu;
@@ -110,7 +124,13 @@ static void set_types(void)
 			  FRAME_MONITOR);
 	bulkhead_set_type(bulkhead_frames, bulkhead_nr_frames * sizeof(u64), FRAME_MONITOR);
 	bulkhead_set_type(bulkhead_cpus, nr_cpu_ids * sizeof(*bulkhead_cpus), FRAME_MONITOR);
-	bulkhead_set_type(bulkhead_mailboxes, nr_cpu_ids * PAGE_SIZE, FRAME_MAILBOX);
+	bulkhead_set_type(bulkhead_mailboxes, nr_cpu_ids * sizeof(*bulkhead_mailboxes),
+			  FRAME_MAILBOX);
+	bulkhead_set_type(bulkhead_journal, bulkhead_journal_room, FRAME_MONITOR);
+	if (!weakened(BULKHEAD_WEAK_CONSTANTS))
+		set_constant_types();
+	if (IS_ENABLED(CONFIG_BULKHEAD_CREDENTIALS))
+		bulkhead_set_cred_types();
 
 	for_each_online_cpu(cpu) {
 		bulkhead_set_type((void *)bulkhead_cpus[cpu].idt.address, PAGE_SIZE, FRAME_MONITOR);
@@ -211,7 +231,8 @@ static const char *lock_down(void)
 		return "rodata=off";
 	if (!image_is_clean())
 		return "the image has not been rewritten";
-	if (!allocate_cpus() || set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
+	if (!allocate_cpus() || !bulkhead_allocate_journal() ||
+	    set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
 		return "out of memory";
 	bulkhead_load_policy();
 	if (weakened(BULKHEAD_WEAK_RECHECKS))

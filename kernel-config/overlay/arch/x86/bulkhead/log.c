@@ -31,6 +31,7 @@ static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
 	[BULKHEAD_BAD_TRANSFER]		= "transfer",
 	[BULKHEAD_OVERFLOW]		= "overflow",
 	[BULKHEAD_BAD_REQUEST]		= "request",
+	[BULKHEAD_BAD_CREDENTIALS]	= "credentials",
 };
 
 /* Returns true if a grant allowed the store, and it has been made. */
@@ -86,4 +87,5 @@ void bulkhead_print_violations(void)
 			printk_deferred(KERN_ERR pr_fmt("violation %s\n"), text);
 		number++;
 	}
+	bulkhead_warn_if_journal_is_full();
 }

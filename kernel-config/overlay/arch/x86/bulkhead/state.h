@@ -29,7 +29,7 @@
 #define FRAME_FROZEN		9	/* on its way to or from being text */
 #define FRAME_TEXT		10
 #define FRAME_FIXED_TEXT	11	/* never patched: the monitor, entry and boot code */
-#define FRAME_MONITOR		12	/* this state, and the descriptor tables */
+#define FRAME_MONITOR		12	/* this state, descriptor tables, credentials, constants */
 #define FRAME_MAILBOX		13	/* the kernel writes it, but cannot remap it */
 #define FRAME_RETIRED		14
 #define FRAME_TRANSIT		15	/* the stacks of NMIs and other IST traps */
@@ -48,7 +48,8 @@
 
 #define BULKHEAD_LOG_SIZE	256
 #define BULKHEAD_NOTE_SIZE	160
-#define BULKHEAD_BATCH_SIZE	((PAGE_SIZE - BULKHEAD_NOTE_SIZE) / sizeof(struct bulkhead_update))
+#define SEALED_CRED_SIZE	256
+#define BULKHEAD_BATCH_SIZE	(PAGE_SIZE / sizeof(struct bulkhead_update))
 
 struct bulkhead_update {
 	u64 entry, keep, set;
@@ -56,7 +57,8 @@ struct bulkhead_update {
 
 struct bulkhead_mailbox {
 	struct bulkhead_update updates[BULKHEAD_BATCH_SIZE];
-	char note[BULKHEAD_NOTE_SIZE];
+	/* Apart, because an interrupt may want this while updates wait. */
+	char message[PAGE_SIZE] __aligned(PAGE_SIZE);
 } __aligned(PAGE_SIZE);
 
 struct monitor_cpu {
@@ -77,6 +79,8 @@ struct monitor_cpu {
 struct bulkhead_record {
 	enum bulkhead_violation kind;
 	unsigned int cpu;
+
+	/* This much is its payload in the journal. */
 	unsigned long ip;
 	u64 address;
 	u64 value;
@@ -84,7 +88,7 @@ struct bulkhead_record {
 };
 
 extern bool bulkhead_locked;
-extern u8 bulkhead_weakened;
+extern u16 bulkhead_weakened;
 extern unsigned long bulkhead_direct_map;
 extern unsigned long bulkhead_nr_frames;
 extern unsigned long bulkhead_frame_limit;	/* the bits above name an encryption key */

@@ -4,6 +4,7 @@
 #include <linux/sysfs.h>
 
 #include "compartments/compartments.h"
+#include "journal.h"
 
 static const char *const gate_names[BULKHEAD_NR_GATES] = {
 	"wrmsr", "cr0", "cr2", "cr3", "cr4", "sgdt", "sidt", "lgdt", "lidt",
@@ -48,6 +49,10 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	emit("compartment-pages", bulkhead_count_pages());
 	emit("compartment-overhead-bytes", atomic_long_read(&bulkhead_overhead));
 	emit("rebinds", READ_ONCE(bulkhead_rebinds));
+	emit("journal-records", READ_ONCE(bulkhead_journal_records));
+	emit("journal-dropped", READ_ONCE(bulkhead_journal_dropped));
+	if (IS_ENABLED(CONFIG_BULKHEAD_CREDENTIALS))
+		emit("sealed-credentials", READ_ONCE(bulkhead_sealed_creds));
 
 #undef emit
 	return length;
@@ -88,7 +93,7 @@ static struct attribute *attributes[] = {
 };
 
 static struct bin_attribute *bin_attributes[] = {
-	&log_attr, &bulkhead_compartments_attr, &bulkhead_learned_attr, NULL
+	&log_attr, &bulkhead_compartments_attr, &bulkhead_learned_attr, &bulkhead_journal_attr, NULL
 };
 
 static const struct attribute_group group = {

@@ -13,7 +13,7 @@ void bulkhead_log_violation(const struct compartment *compartment, enum bulkhead
 	unsigned long flags;
 
 	local_irq_save(flags);
-	snprintf(bulkhead_mailboxes[smp_processor_id()].note, BULKHEAD_NOTE_SIZE,
+	snprintf(bulkhead_mailboxes[smp_processor_id()].message, BULKHEAD_NOTE_SIZE,
 		 " compartment=%s target=%s", compartment->name, target);
 	bulkhead_call(BULKHEAD_REPORT_NOTE, kind, address, value, ip);
 	local_irq_restore(flags);

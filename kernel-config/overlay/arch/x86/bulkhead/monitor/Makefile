@@ -2,7 +2,9 @@
 #
 # The monitor is linked on its own first, to prove that it needs nothing else.
 
-monitor-parts := dispatch.o entry.o keys.o log.o patch.o switch.o state.o tables.o text.o tlb.o
+monitor-parts := dispatch.o entry.o journal.o keys.o log.o patch.o sha256.o state.o
+monitor-parts += switch.o tables.o text.o tlb.o
+monitor-parts += $(if $(CONFIG_BULKHEAD_CREDENTIALS),credentials.o)
 
 OBJECT_FILES_NON_STANDARD := y
 GCOV_PROFILE := n

@@ -40,6 +40,14 @@ static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request reque
 		return monitor_disown(cpu, a, b);
 	case BULKHEAD_WIPE:
 		return monitor_wipe(cpu, a, b);
+#ifdef CONFIG_BULKHEAD_CREDENTIALS
+	case BULKHEAD_ADD_CRED_PAGE:
+		return monitor_add_cred_page(cpu, a);
+	case BULKHEAD_SEAL_CRED:
+		return monitor_seal_cred(cpu, a);
+	case BULKHEAD_UNBIND_CRED:
+		return monitor_unbind_cred(cpu, a);
+#endif
 	default:
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, a, request);
 	}
@@ -83,7 +91,10 @@ struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 a, u64
 		reply.error = monitor_report(cpu, a, b, c, NULL);
 		break;
 	case BULKHEAD_REPORT_NOTE:
-		reply.error = monitor_report(cpu, a, b, c, cpu->mailbox->note);
+		reply.error = monitor_report(cpu, a, b, c, cpu->mailbox->message);
+		break;
+	case BULKHEAD_APPEND_AUDIT:
+		reply.error = monitor_append_audit(cpu, a, b, c);
 		break;
 	default:
 		lock(&monitor_lock);

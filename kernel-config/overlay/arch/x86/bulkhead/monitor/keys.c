@@ -129,13 +129,16 @@ bool monitor_take_sealed_key(struct compartment *compartment)
 	return false;
 }
 
-static bool seal_frame(unsigned long pfn, u64 *leaf, int key)
+/* Give a plain frame @type, and @key on @leaf and in the direct map, if it has no third mapping. */
+bool monitor_protect_frame(u64 *leaf, int type, int key)
 {
-	u64 *alias = monitor_direct_leaf(pfn);
+	unsigned long pfn = entry_pfn(*leaf);
+	u64 *alias = pfn < bulkhead_nr_frames ? monitor_direct_leaf(pfn) : NULL;
 	u64 word = (leaf == alias ? 1 : 2) * FRAME_ONE_MAPPING;
 
-	if (!alias || arch_cmpxchg(&bulkhead_frames[pfn], word, word | FRAME_SEALED) != word)
+	if (!alias || owner_of(pfn) || arch_cmpxchg(&bulkhead_frames[pfn], word, word | type) != word)
 		return false;
+	set_key(leaf, key);
 	set_key(alias, key);
 	invalidate_page((unsigned long)frame_address(pfn));
 	return true;
@@ -149,7 +152,7 @@ static bool claim_page(u32 id, unsigned long address)
 
 	if (!pfn || pfn >= bulkhead_nr_frames || frame_type(pfn) != FRAME_PLAIN || owner_of(pfn))
 		return false;
-	if (compartment->is_sealed && !seal_frame(pfn, leaf, key_of(compartment)))
+	if (compartment->is_sealed && !monitor_protect_frame(leaf, FRAME_SEALED, key_of(compartment)))
 		return false;
 
 	bulkhead_holdings[pfn].next = compartment->first_frame;

@@ -37,6 +37,11 @@ static inline void zero_frame(unsigned long pfn)
 	asm volatile("rep stosq" : "+D" (word), "+c" (words) : "a" (0UL) : "memory");
 }
 
+static inline void copy_bytes(void *to, const void *from, size_t size)
+{
+	asm volatile("rep movsb" : "+D" (to), "+S" (from), "+c" (size) : : "memory");
+}
+
 static inline void invalidate_page(unsigned long address)
 {
 	asm volatile("invlpg (%0)" : : "r" (address) : "memory");
@@ -83,6 +88,7 @@ long monitor_patch_now(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size);
 /* keys.c. All but the first two need monitor_lock. */
 void monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment);
 void monitor_unpin_key(struct monitor_cpu *cpu, struct compartment *compartment);
+bool monitor_protect_frame(u64 *leaf, int type, int key);
 bool monitor_take_sealed_key(struct compartment *compartment);
 void monitor_give_up_key(struct compartment *compartment);
 long monitor_claim(struct monitor_cpu *cpu, u64 id, u64 start, u64 pages);
@@ -97,6 +103,21 @@ struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame
 struct bulkhead_reply monitor_leave(struct monitor_cpu *cpu, u64 gate, u64 frame);
 struct bulkhead_reply monitor_suspend(struct monitor_cpu *cpu, u64 ip, u64 error_code);
 struct bulkhead_reply monitor_resume(struct monitor_cpu *cpu, u64 stack, u64 core_sp);
+
+/* credentials.c. These need monitor_lock. */
+long monitor_add_cred_page(struct monitor_cpu *cpu, u64 address);
+long monitor_seal_cred(struct monitor_cpu *cpu, u64 address);
+long monitor_unbind_cred(struct monitor_cpu *cpu, u64 address);
+
+/* journal.c */
+void monitor_append(struct monitor_cpu *cpu, u16 source, u16 type, u16 flags, const void *payload,
+		    u32 length);
+long monitor_append_audit(struct monitor_cpu *cpu, u64 type, u64 flags, u64 length);
+
+/* sha256.c */
+struct sha256_state;
+void monitor_sha256_update(struct sha256_state *state, const u8 *data, unsigned int size);
+void monitor_sha256_final(struct sha256_state *state, u8 *hash);
 
 static inline struct compartment *loaded_compartment(u64 id)
 {

@@ -2,7 +2,7 @@
 #include "monitor.h"
 
 bool bulkhead_locked;
-u8 bulkhead_weakened;
+u16 bulkhead_weakened;
 unsigned long bulkhead_direct_map;
 unsigned long bulkhead_nr_frames;
 unsigned long bulkhead_frame_limit;

@@ -41,6 +41,8 @@
 #define BULKHEAD_WEAK_REGISTERS	0x10
 #define BULKHEAD_WEAK_RECHECKS	0x20
 #define BULKHEAD_WEAK_NMI	0x40
+#define BULKHEAD_WEAK_CREDENTIALS 0x80
+#define BULKHEAD_WEAK_CONSTANTS	0x100
 
 /* The gates, in the order of their counters. */
 #define BULKHEAD_GATE_WRMSR	0
@@ -108,8 +110,19 @@ enum bulkhead_request {
 	BULKHEAD_DISOWN,
 	/* (address, size): zero part of a sealed page. */
 	BULKHEAD_WIPE,
+
+	/* (address): protect a new page for credentials. */
+	BULKHEAD_ADD_CRED_PAGE,
+	/* (slot): fill an unbound one from this CPU's mailbox. */
+	BULKHEAD_SEAL_CRED,
+	/* (slot): leave it without an owner. */
+	BULKHEAD_UNBIND_CRED,
+
+	/* (type, flags, length): add the text in this CPU's mailbox to the journal. */
+	BULKHEAD_APPEND_AUDIT,
 };
 
+/* The journal stores these numbers: add only at the end. */
 enum bulkhead_violation {
 	BULKHEAD_STORE,
 	BULKHEAD_READ,
@@ -134,6 +147,7 @@ enum bulkhead_violation {
 	BULKHEAD_BAD_TRANSFER,
 	BULKHEAD_OVERFLOW,
 	BULKHEAD_BAD_REQUEST,
+	BULKHEAD_BAD_CREDENTIALS,
 	BULKHEAD_NR_VIOLATIONS,
 };
 

@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Feeding audit records to the monitor's journal, and showing the journal. */
+#include <linux/mm.h>
+#include <linux/sizes.h>
+#include <linux/sysfs.h>
+#include <linux/vmalloc.h>
+
+#include "bulkhead.h"
+#include "journal.h"
+
+static unsigned long wanted_room __ro_after_init = SZ_1M;
+
+static int __init parse_journal(char *value)
+{
+	unsigned long room = value ? memparse(value, &value) : 0;
+
+	if (!room || *value)
+		return -EINVAL;
+	wanted_room = PAGE_ALIGN(room);
+	return 0;
+}
+early_param("bulkhead.journal", parse_journal);
+
+bool bulkhead_allocate_journal(void)
+{
+	bulkhead_journal = vzalloc(wanted_room);
+	bulkhead_journal_room = wanted_room;
+	return bulkhead_journal;
+}
+
+void bulkhead_warn_if_journal_is_full(void)
+{
+	if (READ_ONCE(bulkhead_journal_dropped))
+		printk_deferred_once(KERN_CRIT pr_fmt("the journal is full, and drops records from now on; raise bulkhead.journal=\n"));
+}
+
+void bulkhead_journal_audit(u16 type, const char *text, size_t length)
+{
+	struct bulkhead_mailbox *mailbox;
+	unsigned long flags;
+	size_t part;
+
+	if (!bulkhead_active())
+		return;
+
+	/* The parts of a long record stay on one CPU, and so in order. */
+	local_irq_save(flags);
+	mailbox = &bulkhead_mailboxes[smp_processor_id()];
+	do {
+		part = min(length, sizeof(mailbox->message));
+		memcpy(mailbox->message, text, part);
+		text += part;
+		length -= part;
+		bulkhead_request(BULKHEAD_APPEND_AUDIT, type, length ? JOURNAL_CONTINUED : 0, part);
+	} while (length);
+	local_irq_restore(flags);
+	bulkhead_warn_if_journal_is_full();
+}
+
+/* Later reads may bring records that the header does not count, and a reader ignores those. */
+static ssize_t journal_read(struct file *file, struct kobject *kobj, struct bin_attribute *attr,
+			    char *buf, loff_t offset, size_t size)
+{
+	struct journal_header header = {
+		.magic = JOURNAL_MAGIC,
+		.version = JOURNAL_VERSION,
+		/* Pairs with monitor_append(). */
+		.size = smp_load_acquire(&bulkhead_journal_size),
+		.dropped = READ_ONCE(bulkhead_journal_dropped),
+	};
+
+	if (!bulkhead_active())
+		return -ENODEV;
+	if (header.size)
+		memcpy(header.head, bulkhead_journal + header.size - sizeof(header.head),
+		       sizeof(header.head));
+
+	if (offset < sizeof(header))
+		return memory_read_from_buffer(buf, size, &offset, &header, sizeof(header));
+	offset -= sizeof(header);
+	return memory_read_from_buffer(buf, size, &offset, bulkhead_journal, header.size);
+}
+
+struct bin_attribute bulkhead_journal_attr = __BIN_ATTR(journal, 0400, journal_read, NULL, 0);

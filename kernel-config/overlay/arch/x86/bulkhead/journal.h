@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The journal, as /sys/kernel/bulkhead/journal shows it and `bulkhead-rewrite log` reads it. */
+#ifndef _BULKHEAD_JOURNAL_H
+#define _BULKHEAD_JOURNAL_H
+
+#include <crypto/sha2.h>
+#include <linux/types.h>
+
+#define JOURNAL_MAGIC		"BKHJRNL"
+#define JOURNAL_VERSION		1
+
+#define JOURNAL_VIOLATION	1
+#define JOURNAL_AUDIT		2
+
+#define JOURNAL_CONTINUED	1
+
+struct journal_header {
+	char magic[8];
+	u32 version, zero;
+	u64 size;
+	u64 dropped;
+	u8 head[SHA256_DIGEST_SIZE];
+};
+
+/* Then the payload, padded to 8 bytes, and the hash of the last hash and all this. */
+struct journal_record {
+	u64 number;
+	u16 source, type, flags, cpu;
+	u32 length, zero;
+};
+
+extern u8 *bulkhead_journal;
+extern u64 bulkhead_journal_room, bulkhead_journal_size;
+extern u64 bulkhead_journal_records, bulkhead_journal_dropped;
+
+#endif /* _BULKHEAD_JOURNAL_H */

@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The journal only grows. When it is full, what does not fit is counted. */
+#include "monitor.h"
+#include "../journal.h"
+
+u8 *bulkhead_journal;
+u64 bulkhead_journal_room, bulkhead_journal_size;
+u64 bulkhead_journal_records, bulkhead_journal_dropped;
+
+static atomic_t journal_lock;
+
+/* Of the journal's own copy, which no other CPU can change meanwhile. */
+static void chain(u8 *record, size_t size)
+{
+	static const u8 no_record[SHA256_DIGEST_SIZE];
+	struct sha256_state state;
+
+	sha256_init(&state);
+	monitor_sha256_update(&state, record == bulkhead_journal ? no_record :
+				      record - SHA256_DIGEST_SIZE, SHA256_DIGEST_SIZE);
+	monitor_sha256_update(&state, record, size);
+	monitor_sha256_final(&state, record + size);
+}
+
+void monitor_append(struct monitor_cpu *cpu, u16 source, u16 type, u16 flags, const void *payload,
+		    u32 length)
+{
+	size_t size = sizeof(struct journal_record) + round_up(length, sizeof(u64));
+	struct journal_record *record;
+
+	lock(&journal_lock);
+	if (bulkhead_journal_dropped ||
+	    size + SHA256_DIGEST_SIZE > bulkhead_journal_room - bulkhead_journal_size) {
+		/* Even if it would fit: the journal has no gaps, only an end. */
+		WRITE_ONCE(bulkhead_journal_dropped, bulkhead_journal_dropped + 1);
+	} else {
+		record = (void *)bulkhead_journal + bulkhead_journal_size;
+		*record = (struct journal_record){
+			++bulkhead_journal_records, source, type, flags, cpu->id, length
+		};
+		copy_bytes(record + 1, payload, length);
+		chain((u8 *)record, size);
+		/* Pairs with journal_read(). */
+		smp_store_release(&bulkhead_journal_size,
+				  bulkhead_journal_size + size + SHA256_DIGEST_SIZE);
+	}
+	unlock(&journal_lock);
+}
+
+long monitor_append_audit(struct monitor_cpu *cpu, u64 type, u64 flags, u64 length)
+{
+	if (length > sizeof(cpu->mailbox->message))
+		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, 0, length);
+	monitor_append(cpu, JOURNAL_AUDIT, type, flags, cpu->mailbox->message, length);
+	return 0;
+}
