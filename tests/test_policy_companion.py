@@ -65,7 +65,8 @@ def bare(dummy, tmp_path_factory):
 def test_what_one_workload_teaches_suits_another(dummy, bare, tmp_path):
     workload = (
         "load dummy\nip address add 10.0.0.1/24 dev dummy0\nip link set dummy0 up\n"
-        "ping -c 1 -W 1 $(cat /peer) || true\nrmmod dummy\n"
+        "ping -c 1 -W 1 $(cat /peer) || true\n"
+        "cat /sys/class/net/dummy0/statistics/tx_packets\nrmmod dummy\n"
     )
     Path("peer").write_text("10.0.0.2")
     extras = "--file", "/peer=peer", "--save-log", "log"

@@ -1,11 +1,12 @@
 """A run of the user's workload in QEMU, with the kernel in learning mode."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bulkhead_verify import guest, host
-from bulkhead_verify.errors import VerifyError
+from bulkhead_verify.errors import LostGuest, VerifyError
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.live import boot_test, companion
 from bulkhead_verify.live.subject import Subject
@@ -16,6 +17,8 @@ from ..errors import InputError
 from ..inputs import blaming
 
 LEARNED = "/sys/kernel/bulkhead/learned"
+_TROUBLE = re.compile(r"(?:bulkhead: violation|BUG: |Kernel panic|general protection)[^\r\n]*")
+_UNTIL = "nothing is learned until it passes"
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,10 @@ def run(trial: Trial) -> Findings:
                 problem = f"it is {state}, not learning; give a kernel with compartments"
                 raise InputError(problem, trial.kernel)
             for path, script in scripts.items():
-                if (result := running.run(script, trial.timeout)).status:
-                    raise _failure(path, result, companion.status(running).log)
+                _run_script(running, path, script, trial.timeout)
             return Findings(running.check(f"cat {LEARNED}"), companion.status(running).log)
     except VerifyError as error:
-        first, *rest = str(error).strip().splitlines()
-        raise InputError(" | ".join([first, *(line.strip() for line in rest[-8:])])) from None
+        raise InputError(_summary(error, str(error))) from None
 
 
 def _initramfs(trial: Trial, subject: Subject) -> Initramfs:
@@ -71,7 +72,18 @@ def _initramfs(trial: Trial, subject: Subject) -> Initramfs:
     return initramfs
 
 
-def _failure(path: str, result: guest.Result, log: Sequence[str]) -> InputError:
-    said = "; ".join([*result.output.strip().splitlines()[-3:], *log[:1]]) or "no output"
-    problem = f"it exited with {result.status} ({said}); nothing is learned until it passes"
-    return InputError(problem, path)
+def _run_script(running: guest.Guest, path: str, script: str, timeout: float) -> None:
+    try:
+        result = running.run(script, timeout)
+    except LostGuest as error:
+        raise InputError(f"{_summary(error, running.console())}; {_UNTIL}", path) from None
+    if result.status:
+        said = [*result.output.strip().splitlines()[-3:], *_TROUBLE.findall(running.console())[:1]]
+        problem = f"it exited with {result.status} ({'; '.join(said) or 'no output'}); {_UNTIL}"
+        raise InputError(problem, path)
+
+
+def _summary(error: VerifyError, console: str) -> str:
+    """One line, with the kernel's first complaint, from which the rest usually follow."""
+    first = str(error).partition("\n")[0]
+    return f"{first} ({found[0]})" if (found := _TROUBLE.search(console)) else first
