@@ -6,6 +6,7 @@
 #include <asm/trap_pf.h>
 
 #include "compartments/compartments.h"
+#include "compartments/probe.h"
 
 static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
 	[BULKHEAD_STORE]		= "store",
@@ -41,6 +42,8 @@ bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code, unsigned
 	/* copy_from_kernel_nofault() asks whether it may read, and takes no for an answer. */
 	if (!bulkhead_active() || user_mode(regs) || (!is_store && pagefault_disabled()))
 		return false;
+	if (bulkhead_probe_fault(regs, error_code, address))
+		return true;
 	if (is_store && bulkhead_domain_of_stack(regs->sp))
 		return bulkhead_handle_store(regs, address);
 	if (is_store && bulkhead_report_sealed_store(regs, error_code, address))
