@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * The imports that allocate, served from the caller's own memory. Freeing needs no
- * such help: the core's functions know private memory when they see it.
+ * such help, as the core's functions know private memory when they see it; only a
+ * check, where a clause cannot say what is freed.
  */
 #include <linux/mm.h>
 #include <linux/slab.h>
@@ -242,6 +243,35 @@ void bulkhead_forget_percpu(struct domain *domain)
 			xa_erase_irq(&percpu_owners, index);
 }
 
+static void *serve_free_pages(struct call *call)
+{
+	unsigned long first = call->frame->di, pages = 1UL << (call->frame->si & 31), i;
+
+	if (call->function == (unsigned long)__free_pages)
+		first = (unsigned long)page_address((struct page *)first);
+	for (i = 0; first && i < pages; i++)
+		bulkhead_check_free(call->domain, first + i * PAGE_SIZE, call->frame->ip);
+	return as_usual(call);
+}
+
+/* It takes an rcu_head and its offset in the object; or none, and the object. */
+static void *serve_free_rcu(struct call *call)
+{
+	unsigned long head = call->frame->di, offset = call->frame->si;
+
+	bulkhead_check_free(call->domain, head ? head - offset : offset, call->frame->ip);
+	return as_usual(call);
+}
+
+static void *serve_free_bulk(struct call *call)
+{
+	unsigned long *objects = (void *)call->frame->dx, i;
+
+	for (i = 0; i < call->frame->si; i++)
+		bulkhead_check_free(call->domain, objects[i], call->frame->ip);
+	return as_usual(call);
+}
+
 /* The module has overrun a buffer on its own stack. The stock function would panic. */
 static void *serve_smashed_stack(struct call *call)
 {
@@ -280,6 +310,10 @@ static const struct service services[] = {
 	{ "__vmalloc",			serve_vmalloc,		0 },
 	{ "__alloc_percpu",		serve_percpu,		0 },
 	{ "__alloc_percpu_gfp",		serve_percpu,		0 },
+	{ "__free_pages",		serve_free_pages },
+	{ "free_pages",			serve_free_pages },
+	{ "kvfree_call_rcu",		serve_free_rcu },
+	{ "kmem_cache_free_bulk",	serve_free_bulk },
 	{ "__stack_chk_fail",		serve_smashed_stack },
 };
 

@@ -261,7 +261,8 @@ static void describe_page(unsigned long address, struct page *page, struct targe
 	else if (bulkhead_area_of(page) ||
 		 (PageReserved(page) && physical >= __pa_symbol(_text) && physical < __pa_symbol(_end)))
 		refuse(target, NOT_GRANTABLE, "alias");
-	else if (!folio_ref_count(folio))
+	/* Only the first page of a plain high-order allocation has a count. */
+	else if (!folio_ref_count(folio) && is_free_buddy_page(page))
 		refuse(target, NOT_GRANTABLE, "page:free");
 	else
 		name_shapeless(target, "page", folio_test_anon(folio) ? "anon" :
