@@ -34,30 +34,45 @@ struct store {
 static u64 load(const void *from, int size)
 {
 	switch (size) {
-	case 1: return READ_ONCE(*(u8 *)from);
-	case 2: return READ_ONCE(*(u16 *)from);
-	case 4: return READ_ONCE(*(u32 *)from);
-	default: return READ_ONCE(*(u64 *)from);
+	case 1:
+		return READ_ONCE(*(u8 *)from);
+	case 2:
+		return READ_ONCE(*(u16 *)from);
+	case 4:
+		return READ_ONCE(*(u32 *)from);
+	default:
+		return READ_ONCE(*(u64 *)from);
 	}
 }
 
 static void save(void *to, int size, u64 value)
 {
 	switch (size) {
-	case 1: WRITE_ONCE(*(u8 *)to, value); break;
-	case 2: WRITE_ONCE(*(u16 *)to, value); break;
-	case 4: WRITE_ONCE(*(u32 *)to, value); break;
-	default: WRITE_ONCE(*(u64 *)to, value);
+	case 1:
+		WRITE_ONCE(*(u8 *)to, value);
+		break;
+	case 2:
+		WRITE_ONCE(*(u16 *)to, value);
+		break;
+	case 4:
+		WRITE_ONCE(*(u32 *)to, value);
+		break;
+	default:
+		WRITE_ONCE(*(u64 *)to, value);
 	}
 }
 
 static bool replace(void *at, int size, u64 old, u64 new)
 {
 	switch (size) {
-	case 1: return cmpxchg((u8 *)at, old, new) == old;
-	case 2: return cmpxchg((u16 *)at, old, new) == old;
-	case 4: return cmpxchg((u32 *)at, old, new) == old;
-	default: return cmpxchg((u64 *)at, old, new) == old;
+	case 1:
+		return cmpxchg((u8 *)at, old, new) == old;
+	case 2:
+		return cmpxchg((u16 *)at, old, new) == old;
+	case 4:
+		return cmpxchg((u32 *)at, old, new) == old;
+	default:
+		return cmpxchg((u64 *)at, old, new) == old;
 	}
 }
 
@@ -94,25 +109,61 @@ static u64 calculate(enum operation operation, int size, u64 value, u64 operand,
 
 	switch (operation) {
 	case ADD:
-	case XADD: BINARY("add"); break;
-	case OR:   BINARY("or"); break;
-	case ADC:  BINARY("adc"); break;
-	case SBB:  BINARY("sbb"); break;
-	case AND:  BINARY("and"); break;
-	case SUB:  BINARY("sub"); break;
-	case XOR:  BINARY("xor"); break;
-	case CMP:  BINARY("cmp"); break;
-	case ROL:  SHIFT("rol"); break;
-	case ROR:  SHIFT("ror"); break;
-	case RCL:  SHIFT("rcl"); break;
-	case RCR:  SHIFT("rcr"); break;
+	case XADD:
+		BINARY("add");
+		break;
+	case OR:
+		BINARY("or");
+		break;
+	case ADC:
+		BINARY("adc");
+		break;
+	case SBB:
+		BINARY("sbb");
+		break;
+	case AND:
+		BINARY("and");
+		break;
+	case SUB:
+		BINARY("sub");
+		break;
+	case XOR:
+		BINARY("xor");
+		break;
+	case CMP:
+		BINARY("cmp");
+		break;
+	case ROL:
+		SHIFT("rol");
+		break;
+	case ROR:
+		SHIFT("ror");
+		break;
+	case RCL:
+		SHIFT("rcl");
+		break;
+	case RCR:
+		SHIFT("rcr");
+		break;
 	case SAL:
-	case SHL:  SHIFT("shl"); break;
-	case SHR:  SHIFT("shr"); break;
-	case SAR:  SHIFT("sar"); break;
-	case INC:  UNARY("inc"); break;
-	case DEC:  UNARY("dec"); break;
-	case NEG:  UNARY("neg"); break;
+	case SHL:
+		SHIFT("shl");
+		break;
+	case SHR:
+		SHIFT("shr");
+		break;
+	case SAR:
+		SHIFT("sar");
+		break;
+	case INC:
+		UNARY("inc");
+		break;
+	case DEC:
+		UNARY("dec");
+		break;
+	case NEG:
+		UNARY("neg");
+		break;
 	case NOT:
 		return ~value;
 	case BTS ... BTC:
