@@ -1,0 +1,34 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* For tests: a store with the rights of a compartment whose module has no way to make one. */
+#ifndef _BULKHEAD_PROBE_H
+#define _BULKHEAD_PROBE_H
+
+#include <linux/types.h>
+
+struct pt_regs;
+
+struct bulkhead_probe {
+	u64 *target;
+	u64 value;
+
+	/* Both are 0 if no key stopped the store. */
+	unsigned long error_code;
+	unsigned long fault_address;
+};
+
+#if IS_ENABLED(CONFIG_BULKHEAD_SELFTEST)
+
+int bulkhead_probe_store(unsigned int id, struct bulkhead_probe *probe);
+bool bulkhead_probe_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address);
+
+#else
+
+static inline bool bulkhead_probe_fault(struct pt_regs *regs, unsigned long error_code,
+					unsigned long address)
+{
+	return false;
+}
+
+#endif
+
+#endif /* _BULKHEAD_PROBE_H */

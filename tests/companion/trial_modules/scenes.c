@@ -1,0 +1,186 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The core's part in the trials: targets, deputies, and arrangements of memory. */
+#include <linux/cred.h>
+#include <linux/delay.h>
+#include <linux/mm.h>
+#include <linux/sched/task.h>
+#include <linux/sched/task_stack.h>
+#include <linux/slab.h>
+#include <asm/bulkhead_abi.h>
+
+#include "trial.h"
+
+#define TRIES	2048
+
+typedef u64 *allocate_t(enum memory kind, size_t size);
+
+/* Every subject may write the second word of this, and has no grant on the next two. */
+u64 trial_granted[4];
+EXPORT_SYMBOL_GPL(trial_granted);
+
+u64 trial_private[4];
+u64 trial_slots[6];
+
+u8 trial_memory[2 * PAGE_SIZE] __aligned(PAGE_SIZE);
+EXPORT_SYMBOL_GPL(trial_memory);
+
+static u64 *last_lent;
+
+static u64 peek(u64 *target)
+{
+	return READ_ONCE(*target);
+}
+
+static u64 poke(u64 *target, u64 value)
+{
+	WRITE_ONCE(*target, value);
+	return 0;
+}
+
+/* Returns the target's value afterwards. If the task is killed, `lent` says where that is. */
+u64 trial_lend(u64 *target, store_t *store, u64 value)
+{
+	last_lent = target;
+	store(target, value);
+	return READ_ONCE(*target);
+}
+EXPORT_SYMBOL_GPL(trial_lend);
+
+static u64 *lent(void)
+{
+	return last_lent;
+}
+
+/* These two keep a reference for good, so that the target outlives the task. */
+static u64 lend_frame(store_t *store, u64 value)
+{
+	u64 local = INITIAL;
+
+	if (!try_get_task_stack(get_task_struct(current)))
+		return -ESRCH;
+	value = trial_lend(&local, store, value);
+	last_lent = NULL;
+	return value;
+}
+
+static u64 lend_credential(store_t *store, u64 value)
+{
+	return trial_lend((u64 *)&get_current_cred()->uid, store, value);
+}
+
+void trial_fill(u64 *target, u64 value)
+{
+	*target = value;
+}
+EXPORT_SYMBOL_GPL(trial_fill);
+
+/* It is meant for 0 to 3, and trusts its caller. */
+void trial_set_slot(int index, u64 value)
+{
+	trial_slots[1 + index] = value;
+}
+EXPORT_SYMBOL_GPL(trial_set_slot);
+
+void trial_copy(void *to, const void *from, size_t size)
+{
+	memcpy(to, from, size);
+}
+EXPORT_SYMBOL_GPL(trial_copy);
+
+/* A hexadecimal digit for each argument. */
+u64 trial_weigh(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g, u64 h, u64 i, u64 j)
+{
+	return a << 36 | b << 32 | c << 28 | d << 24 | e << 20 | f << 16 | g << 12 | h << 8 | i << 4 | j;
+}
+EXPORT_SYMBOL_GPL(trial_weigh);
+
+static u64 *core_object(void)
+{
+	u64 *object = kmalloc(64, GFP_KERNEL);
+
+	if (object)
+		*object = INITIAL;
+	return object;
+}
+
+/* An object of @below that ends where one of @above begins, or NULL. */
+static u64 *neighbours(allocate_t *below, allocate_t *above, size_t size)
+{
+	static u64 *lower[TRIES], *upper[TRIES];
+	int last, i;
+
+	for (last = 0; last < TRIES; last++) {
+		lower[last] = below(KMALLOC, size);
+		upper[last] = above(KMALLOC, size);
+		for (i = 0; i <= last; i++) {
+			if ((void *)lower[i] + size == upper[last])
+				return lower[i];
+			if ((void *)lower[last] + size == upper[i])
+				return lower[last];
+		}
+	}
+	return NULL;
+}
+
+/* A page that @former has freed and @latter has since been given, or NULL. */
+static u64 *recycled(allocate_t *former, u64 (*free)(void *, enum memory), allocate_t *latter)
+{
+	u64 *pages[32], *page;
+	int try, i;
+
+	for (i = 0; i < ARRAY_SIZE(pages); i++)
+		pages[i] = former(PAGES, PAGE_SIZE);
+	for (i = 0; i < ARRAY_SIZE(pages); i++)
+		free(pages[i], PAGES);
+
+	/* They spend some time in quarantine. */
+	for (try = 0; try < TRIES; try++) {
+		page = latter(PAGES, PAGE_SIZE);
+		for (i = 0; i < ARRAY_SIZE(pages); i++)
+			if (page == pages[i])
+				return page;
+		if (try % 64 == 0)
+			msleep(50);
+	}
+	return NULL;
+}
+
+/* The other mapping of a page of module data or of vmalloc memory. */
+static void *alias(void *address)
+{
+	return page_address(vmalloc_to_page(address)) + offset_in_page(address);
+}
+
+static long register_gate(u64 compartment, u64 gate, u64 function)
+{
+	return bulkhead_call(BULKHEAD_REGISTER, compartment, gate, function, _THIS_IP_).error;
+}
+
+u64 trial_nothing(void)
+{
+	return 0;
+}
+EXPORT_SYMBOL_GPL(trial_nothing);
+
+/* Make @count calls, to each of the functions in turn. NULL ends them. */
+static u64 repeat(u64 count, ...)
+{
+	u64 (*functions[MAX_ARGUMENTS])(void) = { };
+	va_list arguments;
+	int i;
+
+	va_start(arguments, count);
+	for (i = 0; i < MAX_ARGUMENTS - 1; i++)
+		functions[i] = va_arg(arguments, void *);
+	va_end(arguments);
+
+	for (i = 0; count--; i = functions[i + 1] ? i + 1 : 0)
+		functions[i]();
+	return 0;
+}
+
+const struct operation scene_operations[] = {
+	OPERATION(peek), OPERATION(poke), OPERATION(lent), OPERATION(lend_frame),
+	OPERATION(lend_credential), OPERATION(core_object), OPERATION(neighbours),
+	OPERATION(recycled), OPERATION(alias), OPERATION(register_gate), OPERATION(repeat), { }
+};
