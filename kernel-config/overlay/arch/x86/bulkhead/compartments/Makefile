@@ -2,3 +2,4 @@
 
 obj-y += access.o allocators.o crossing.o emulate.o gates.o heap.o learn.o load.o
 obj-y += policy.o report.o stacks.o tags.o targets.o unwind.o
+obj-$(CONFIG_BULKHEAD_SELFTEST:m=y) += probe.o
