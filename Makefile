@@ -7,9 +7,9 @@ JOBS ?= 2
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal --durations=10
 SHELL_SCRIPTS := .ci/run scripts/install-packages kernel-config/build.sh \
-	$(shell find rewriter verify tests -name '*.sh')
+	$(shell find rewriter verify tests kernel-config/workloads -name '*.sh')
 
-.PHONY: test quick accept bench lint demo kernel setup clean
+.PHONY: test quick accept bench lint demo kernel policies setup clean
 
 test: lint
 	$(PYTEST) -m "not accept"
@@ -33,6 +33,11 @@ demo: setup
 	@PYTHONPATH=tests $(BIN)/python scripts/demo.py
 
 kernel: setup
+	kernel-config/build.sh build/kernel
+
+# Add to kernel-config/policies what the workloads need, or those named in ONLY.
+policies: kernel
+	kernel-config/workloads/learn.sh build/kernel $(ONLY)
 	kernel-config/build.sh build/kernel
 
 # Tests start the program thousands of times, and Python may have been told to cache nothing.
