@@ -26,7 +26,7 @@ struct bulkhead_placement {
 #ifdef CONFIG_BULKHEAD
 
 void bulkhead_lock_down(void);
-bool bulkhead_keeps_page(struct page *page);
+bool bulkhead_keeps_page(struct page *page, unsigned int order);
 void bulkhead_take_back(struct page *page, unsigned int order);
 int bulkhead_seal_module(struct module *mod, const void *elf,
 			 struct bulkhead_placement *placement);
@@ -48,7 +48,7 @@ void bulkhead_release_area(struct vm_struct *area);
 #else
 
 static inline void bulkhead_lock_down(void) { }
-static inline bool bulkhead_keeps_page(struct page *page) { return false; }
+static inline bool bulkhead_keeps_page(struct page *page, unsigned int order) { return false; }
 static inline void bulkhead_take_back(struct page *page, unsigned int order) { }
 
 static inline int bulkhead_seal_module(struct module *mod, const void *elf,

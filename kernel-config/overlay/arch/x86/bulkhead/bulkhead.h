@@ -27,6 +27,7 @@ void bulkhead_remove_rechecks(void);
 
 /* call.c */
 DECLARE_PER_CPU(u64, bulkhead_raised_nmis);
+extern unsigned long bulkhead_deferred_nmis[];
 extern struct mutex bulkhead_flush_mutex;
 bool bulkhead_raise_deferred_nmi(void);
 void bulkhead_flush_all(void);

@@ -8,8 +8,11 @@
 
 #include "bulkhead.h"
 
-/* Set by BULKHEAD_DEFER_NMI, which cannot trust the per-CPU segment. */
-DECLARE_BITMAP(bulkhead_deferred_nmis, NR_CPUS);
+/*
+ * Set by BULKHEAD_DEFER_NMI, which cannot trust the per-CPU segment. On the way in
+ * or out of the monitor it may have a compartment's rights, so this is a transit page.
+ */
+DECLARE_BITMAP(bulkhead_deferred_nmis, PAGE_SIZE * BITS_PER_BYTE) __page_aligned_bss;
 DEFINE_PER_CPU(u64, bulkhead_raised_nmis);
 
 /* The TSS, where stock entry code keeps this, is read-only. */

@@ -35,12 +35,18 @@ static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
 };
 
 /* Returns true if a grant allowed the store, and it has been made. */
-bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address)
+bool bulkhead_kernel_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address)
 {
 	bool is_store = error_code & X86_PF_WRITE;
 
+	if (!bulkhead_active() || user_mode(regs))
+		return false;
+	if (!(error_code & X86_PF_PK)) {
+		bulkhead_check_guard_page(regs, address);
+		return false;
+	}
 	/* copy_from_kernel_nofault() asks whether it may read, and takes no for an answer. */
-	if (!bulkhead_active() || user_mode(regs) || (!is_store && pagefault_disabled()))
+	if (!is_store && pagefault_disabled())
 		return false;
 	if (bulkhead_probe_fault(regs, error_code, address))
 		return true;

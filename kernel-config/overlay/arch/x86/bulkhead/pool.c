@@ -179,10 +179,15 @@ static void free_table(struct page *page)
 	raw_spin_unlock_irqrestore(&pool_lock, flags);
 }
 
-/* Whether this page has a key, and so cannot go straight back to the page allocator. */
-bool bulkhead_keeps_page(struct page *page)
+/* Whether any of these pages has a key, so that they cannot go straight back to the page allocator. */
+bool bulkhead_keeps_page(struct page *page, unsigned int order)
 {
-	return is_in_pool(page) || owner_of(page_to_pfn(page));
+	unsigned long i;
+
+	for (i = 0; bulkhead_holdings && i < 1UL << order; i++)
+		if (owner_of(page_to_pfn(page) + i))
+			return true;
+	return is_in_pool(page);
 }
 
 void bulkhead_take_back(struct page *page, unsigned int order)

@@ -1,7 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Holding what a compartment does to shared memory, and whom it calls, against its policy. */
 #include <linux/hash.h>
+#include <linux/mm.h>
 #include <linux/slab.h>
+#include <linux/vmalloc.h>
 #include <asm/trap_pf.h>
 
 #include "compartments.h"
@@ -62,24 +64,57 @@ void bulkhead_check_store(struct domain *domain, unsigned long address, size_t s
 	local_irq_restore(flags);
 }
 
-void bulkhead_check_free(struct domain *domain, unsigned long address, unsigned long ip)
+/* How the memory at @address can be freed; 0 if no allocation starts there. */
+static unsigned int ways_to_free(unsigned long address, const struct target *target)
+{
+	struct vm_struct *area;
+	struct page *page;
+
+	if (address < PAGE_OFFSET)
+		return target->access != OWN || bulkhead_is_private_percpu(address) ? FREE_PERCPU : 0;
+
+	if (is_vmalloc_addr((void *)address)) {
+		page = kernel_leaf(address) ? vmalloc_to_page((void *)address) : NULL;
+		area = page ? bulkhead_area_of(page) : NULL;
+		return area && area->addr == (void *)address ? FREE_AREA : 0;
+	}
+	if (address >= __START_KERNEL_map || !virt_addr_valid(address))
+		return 0;
+
+	page = virt_to_page(address);
+	/* A private heap checks the rest itself. */
+	if (bulkhead_is_heap_page(page))
+		return FREE_OBJECT;
+	if (PageSlab(page))
+		return target->offset ? 0 : FREE_OBJECT;
+	if (!PAGE_ALIGNED(address))
+		return 0;
+	if (!page_ref_count(page))
+		return FREE_LATER_PAGE;
+	return PageHead(page) ? FREE_OBJECT | FREE_PAGE : FREE_PAGE;
+}
+
+/* @kinds is what the callee can take. Anything else would corrupt its allocator. */
+void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned long address,
+			 unsigned long ip)
 {
 	struct target *target;
 	unsigned long flags;
 
 	if (ZERO_OR_NULL_PTR(address))
 		return;
-	/* What free_percpu() takes is an offset. */
-	if (address < PAGE_OFFSET)
-		address += per_cpu_offset(0);
 
 	local_irq_save(flags);
 	target = this_cpu_ptr(&targets);
-	bulkhead_describe(domain, address, target);
+	/* What free_percpu() takes is an offset. */
+	bulkhead_describe(domain, address + (address < PAGE_OFFSET ? per_cpu_offset(0) : 0), target);
 	if (target->access != OWN && (target->access != GRANTABLE ||
 				      !bulkhead_find_rule(domain->id, RULE_FREE, target->name, NULL)))
 		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_FREE, address, 0, ip,
 			   "free %s", target->name);
+	if (!(ways_to_free(address, target) & kinds))
+		bulkhead_fatal_violation(domain, BULKHEAD_BAD_FREE, address, 0, ip,
+					 "no allocation that this function can free");
 	local_irq_restore(flags);
 }
 
@@ -120,6 +155,15 @@ const struct rule *bulkhead_check_call(struct domain *domain, unsigned long func
 			   "call %s", target->name);
 	local_irq_restore(flags);
 	return rule;
+}
+
+/* A fault that no key caused. Does not return if a compartment ran off its stack. */
+void bulkhead_check_guard_page(struct pt_regs *regs, unsigned long address)
+{
+	struct domain *domain = bulkhead_domain_of_stack(regs->sp);
+
+	if (domain && stack_at(address))
+		bulkhead_fatal_violation(domain, BULKHEAD_OVERFLOW, address, 0, regs->ip, "its stack");
 }
 
 /* A key stopped a store by a compartment. Interrupts are off. */

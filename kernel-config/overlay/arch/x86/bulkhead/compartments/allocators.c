@@ -203,11 +203,16 @@ static void *serve_percpu(struct call *call)
 	return NULL;
 }
 
+bool bulkhead_is_private_percpu(unsigned long ptr)
+{
+	return xa_load(&percpu_owners, ~ptr);
+}
+
 void bulkhead_percpu_freed(void __percpu *ptr)
 {
 	unsigned long flags;
 
-	if (!xa_load(&percpu_owners, ~(unsigned long)ptr))
+	if (!bulkhead_is_private_percpu((unsigned long)ptr))
 		return;
 	xa_lock_irqsave(&percpu_owners, flags);
 	__xa_erase(&percpu_owners, ~(unsigned long)ptr);
@@ -250,7 +255,8 @@ static void *serve_free_pages(struct call *call)
 	if (call->function == (unsigned long)__free_pages)
 		first = (unsigned long)page_address((struct page *)first);
 	for (i = 0; first && i < pages; i++)
-		bulkhead_check_free(call->domain, first + i * PAGE_SIZE, call->frame->ip);
+		bulkhead_check_free(call->domain, i ? FREE_LATER_PAGE : FREE_PAGE,
+				    first + i * PAGE_SIZE, call->frame->ip);
 	return as_usual(call);
 }
 
@@ -259,7 +265,8 @@ static void *serve_free_rcu(struct call *call)
 {
 	unsigned long head = call->frame->di, offset = call->frame->si;
 
-	bulkhead_check_free(call->domain, head ? head - offset : offset, call->frame->ip);
+	bulkhead_check_free(call->domain, FREE_OBJECT | FREE_AREA, head ? head - offset : offset,
+			    call->frame->ip);
 	return as_usual(call);
 }
 
@@ -268,7 +275,13 @@ static void *serve_free_bulk(struct call *call)
 	unsigned long *objects = (void *)call->frame->dx, i;
 
 	for (i = 0; i < call->frame->si; i++)
-		bulkhead_check_free(call->domain, objects[i], call->frame->ip);
+		bulkhead_check_free(call->domain, FREE_OBJECT, objects[i], call->frame->ip);
+	return as_usual(call);
+}
+
+static void *serve_exit(struct call *call)
+{
+	bulkhead_abandon_stacks();
 	return as_usual(call);
 }
 
@@ -314,6 +327,8 @@ static const struct service services[] = {
 	{ "free_pages",			serve_free_pages },
 	{ "kvfree_call_rcu",		serve_free_rcu },
 	{ "kmem_cache_free_bulk",	serve_free_bulk },
+	{ "kthread_complete_and_exit",	serve_exit },
+	{ "__module_put_and_kthread_exit", serve_exit },
 	{ "__stack_chk_fail",		serve_smashed_stack },
 };
 

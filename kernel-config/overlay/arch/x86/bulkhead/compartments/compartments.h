@@ -59,12 +59,21 @@ struct target {
 	char scratch[KSYM_NAME_LEN];
 };
 
+/* What a function that frees can take. */
+#define FREE_OBJECT	BIT(0)
+#define FREE_AREA	BIT(1)
+#define FREE_PERCPU	BIT(2)
+#define FREE_PAGE	BIT(3)
+#define FREE_LATER_PAGE	BIT(4)
+
 /* access.c. The checks return only if the module may go on. */
 void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
 			  unsigned long ip);
-void bulkhead_check_free(struct domain *domain, unsigned long address, unsigned long ip);
+void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned long address,
+			 unsigned long ip);
 const struct rule *bulkhead_check_call(struct domain *domain, unsigned long function,
 				       unsigned long ip);
+void bulkhead_check_guard_page(struct pt_regs *regs, unsigned long address);
 bool bulkhead_handle_store(struct pt_regs *regs, unsigned long address);
 bool bulkhead_report_sealed_store(struct pt_regs *regs, unsigned long error_code,
 				  unsigned long address);
@@ -74,6 +83,7 @@ unsigned int bulkhead_find_service(const char *import);
 void bulkhead_serve(struct domain *domain, const struct rule *exit, struct gate_frame *frame,
 		    const void *stack_arguments);
 unsigned int bulkhead_percpu_owner(unsigned long address, unsigned long *extent);
+bool bulkhead_is_private_percpu(unsigned long ptr);
 void bulkhead_forget_percpu(struct domain *domain);
 
 /* crossing.c */
@@ -132,6 +142,7 @@ extern struct private_stack *bulkhead_stacks;
 int bulkhead_reserve_stacks(void);
 unsigned int bulkhead_get_stack(struct domain *domain);
 void bulkhead_put_stack(unsigned int stack);
+void bulkhead_abandon_stacks(void);
 void bulkhead_free_stacks(struct domain *domain);
 void bulkhead_stack_overflowed(unsigned long sp, unsigned long ip);
 
@@ -155,7 +166,7 @@ unsigned long bulkhead_object_site(struct slab *slab, unsigned int index);
 struct vm_struct *bulkhead_area_of(struct page *page);
 
 /* targets.c. With interrupts off. */
-int bulkhead_index_percpu_symbols(void);
+int bulkhead_init_targets(void);
 void bulkhead_describe(struct domain *domain, unsigned long address, struct target *target);
 void bulkhead_describe_function(unsigned long address, struct target *target);
 

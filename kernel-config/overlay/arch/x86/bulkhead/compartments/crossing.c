@@ -84,6 +84,15 @@ static bool take_page(struct domain *domain, const struct gate_frame *caller, in
 	       bulkhead_claim(domain, (void *)address, 1);
 }
 
+static unsigned int freed_by(const char *import)
+{
+	if (!strcmp(import, "free_percpu"))
+		return FREE_PERCPU;
+	if (!strcmp(import, "vfree"))
+		return FREE_AREA;
+	return str_has_prefix(import, "kv") ? FREE_OBJECT | FREE_AREA : FREE_OBJECT;
+}
+
 static void check_clauses(struct domain *domain, const struct rule *gate,
 			  const struct gate_frame *frame)
 {
@@ -108,7 +117,7 @@ static void check_clauses(struct domain *domain, const struct rule *gate,
 						     frame->ip);
 			break;
 		case RULE_FREES:
-			bulkhead_check_free(domain, value, frame->ip);
+			bulkhead_check_free(domain, freed_by(gate->name), value, frame->ip);
 			break;
 		case RULE_TAKE:
 			if (!take_page(domain, frame, clause->argument))
@@ -135,7 +144,7 @@ static void call_out(struct domain *domain, struct gate_frame *frame, const void
 		exit = &bulkhead_rules[frame->gate];
 		target = exit->target;
 	} else {
-		target = frame->gate;
+		target = frame->gate ^ BULKHEAD_GATE_TAG;
 		exit = bulkhead_check_call(domain, target, frame->ip);
 	}
 
@@ -199,7 +208,8 @@ void bulkhead_run_entry(struct entry_frame *entry)
 
 		entry->exit = private;
 		if (left.frame & REFUSED)
-			bulkhead_fatal_violation(domain, BULKHEAD_BAD_CALL, frame.gate, 0, frame.ip,
+			bulkhead_fatal_violation(domain, BULKHEAD_BAD_CALL,
+						 frame.gate ^ BULKHEAD_GATE_TAG, 0, frame.ip,
 						 "no gate of its own, and no function");
 		enable_interrupts_if(frame.flags);
 		call_out(domain, &frame, private + 1);

@@ -5,6 +5,7 @@
  * arithmetic is left to the CPU, and a locked instruction stays atomic.
  */
 #include <linux/string.h>
+#include <linux/uaccess.h>
 #include <asm/insn-eval.h>
 #include <asm/insn.h>
 
@@ -351,14 +352,18 @@ static bool emulate_string(struct domain *domain, struct pt_regs *regs, struct i
 		return false;
 
 	bulkhead_check_store(domain, regs->di, count * size, regs->ip);
-	if (is_copy && regs->di - regs->si >= count * size)
-		memmove((void *)regs->di, (void *)regs->si, count * size);
-	else if (!is_copy && size == 1)
+	if (is_copy) {
+		/* Where it reads what it has just written, an element at a time. */
+		if (regs->di - regs->si < count * size)
+			count = 1;
+		if (copy_from_kernel_nofault((void *)regs->di, (void *)regs->si, count * size))
+			return false;
+	} else if (size == 1) {
 		memset((void *)regs->di, regs->ax, count);
-	else
-		for (i = 0; i < count * size; i += size)
-			save((void *)regs->di + i, size,
-			     is_copy ? load((void *)regs->si + i, size) : regs->ax);
+	} else {
+		for (i = 0; i < count; i++)
+			save((void *)regs->di + i * size, size, regs->ax);
+	}
 
 	regs->di += count * step;
 	regs->si += is_copy ? count * step : 0;

@@ -125,7 +125,7 @@ SYM_CODE_END(bulkhead_run)
 SYM_CODE_START(bulkhead_return_gate)
 	UNWIND_HINT_EMPTY
 	pushq	$0
-	pushq	$BULKHEAD_RETURN_GATE
+	pushq	$BULKHEAD_RETURN_GATE ^ BULKHEAD_GATE_TAG
 	jmp	bulkhead_exit_gate
 SYM_CODE_END(bulkhead_return_gate)
 
@@ -134,6 +134,7 @@ SYM_CODE_START(bulkhead_exit_gate)
 	start_gate
 	movq	%rsp, %r12
 	movq	FRAME_GATE(%rsp), %r13
+	xorq	$BULKHEAD_GATE_TAG, %r13
 	movl	$BULKHEAD_LEAVE, %edi
 	movq	%r13, %rsi
 	movq	%r12, %rdx
@@ -213,12 +214,12 @@ SYM_INNER_LABEL(bulkhead_call_returns, SYM_L_GLOBAL)
 	RET
 SYM_FUNC_END(bulkhead_call_out)
 
-/* void bulkhead_abandon_stack(new stack, sp, ip): go on in bulkhead_stack_overflowed(). */
-SYM_CODE_START(bulkhead_abandon_stack)
+/* void bulkhead_leave_ist_stack(new stack, sp, ip): go on in bulkhead_stack_overflowed(). */
+SYM_CODE_START(bulkhead_leave_ist_stack)
 	UNWIND_HINT_EMPTY
 	movq	%rdi, %rsp
 	movq	%rsi, %rdi
 	movq	%rdx, %rsi
 	call	bulkhead_stack_overflowed
 	ud2
-SYM_CODE_END(bulkhead_abandon_stack)
+SYM_CODE_END(bulkhead_leave_ist_stack)

@@ -148,10 +148,8 @@ static int register_gates(struct domain *domain, struct gate_table *table)
 		const struct rule *rule = bulkhead_find_rule(domain->id, kind, name, NULL);
 
 		/* A weak import that nothing defines is never called. */
-		if (kind == RULE_EXIT && !row->target) {
-			row->gate = ULONG_MAX;
+		if (kind == RULE_EXIT && !row->target)
 			continue;
-		}
 		if (!rule)
 			bulkhead_log_violation(domain->compartment, BULKHEAD_BAD_GATE, row->target, 0,
 					       row->stub, name);
@@ -161,7 +159,9 @@ static int register_gates(struct domain *domain, struct gate_table *table)
 				      kind == RULE_ENTRY ? "entry" : "exit", name);
 
 		row->gate = rule - bulkhead_rules;
-		if (kind == RULE_ENTRY) {
+		if (kind == RULE_EXIT) {
+			row->gate ^= BULKHEAD_GATE_TAG;
+		} else {
 			domain->first_stub = min_t(u64, domain->first_stub, row->stub);
 			domain->last_stub = max_t(u64, domain->last_stub, row->stub);
 		}

@@ -259,7 +259,7 @@ static int load_policy(void)
 	bulkhead_domains = bulkhead_alloc_overhead(parser.nr_compartments * sizeof(void *));
 	bulkhead_activations = bulkhead_alloc_overhead(NR_STACKS * sizeof(*bulkhead_activations));
 	if (!bulkhead_domains || !bulkhead_activations || bulkhead_reserve_stacks() ||
-	    bulkhead_index_percpu_symbols())
+	    bulkhead_init_targets())
 		return -ENOMEM;
 	bulkhead_holdings = bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_holdings));
 	if (!bulkhead_holdings)
@@ -304,6 +304,7 @@ void bulkhead_set_compartment_types(void)
 	protect(bulkhead_holdings, bulkhead_nr_frames * sizeof(*bulkhead_holdings));
 	protect(bulkhead_activations, NR_STACKS * sizeof(*bulkhead_activations));
 
+	bulkhead_set_type(bulkhead_deferred_nmis, PAGE_SIZE, FRAME_TRANSIT);
 	for_each_online_cpu(cpu)
 		bulkhead_set_type(&get_cpu_entry_area(cpu)->estacks,
 				  sizeof(struct cea_exception_stacks), FRAME_TRANSIT);

@@ -32,6 +32,7 @@ void bulkhead_stop_task(const struct compartment *compartment)
 	pr_err("killing %s[%d] for a violation in %s\n", current->comm, task_pid_nr(current),
 	       compartment->name);
 	dump_stack();
+	bulkhead_abandon_stacks();
 	make_task_dead(SIGKILL);
 }
 

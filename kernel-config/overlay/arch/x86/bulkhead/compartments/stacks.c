@@ -16,7 +16,7 @@ struct private_stack *bulkhead_stacks;
 
 static DECLARE_BITMAP(used_slots, NR_STACKS) = { BIT(0) };
 
-void bulkhead_abandon_stack(unsigned long core_sp, unsigned long sp, unsigned long ip);
+void bulkhead_leave_ist_stack(unsigned long core_sp, unsigned long sp, unsigned long ip);
 
 static int make_table(pte_t *ptep, unsigned long address, void *unused)
 {
@@ -97,7 +97,22 @@ void bulkhead_put_stack(unsigned int stack)
 	raw_spin_unlock(&domain->stack_lock);
 }
 
-/* Once the monitor has disowned them. This also frees those of tasks that were killed. */
+/* The task is about to exit, from inside one compartment or several. */
+void bulkhead_abandon_stacks(void)
+{
+	unsigned long flags;
+	unsigned int stack;
+
+	local_irq_save(flags);
+	for_each_set_bit(stack, used_slots, NR_STACKS) {
+		if (bulkhead_stacks[stack].task == current &&
+		    !bulkhead_request(BULKHEAD_ABANDON, stack, 0, 0).error)
+			bulkhead_put_stack(stack);
+	}
+	local_irq_restore(flags);
+}
+
+/* Once the monitor has disowned them. This also frees those of tasks that oopsed. */
 void bulkhead_free_stacks(struct domain *domain)
 {
 	struct page *pages[STACK_PAGES];
@@ -130,6 +145,6 @@ void bulkhead_stack_overflowed(unsigned long sp, unsigned long ip)
 void bulkhead_double_fault(struct pt_regs *regs)
 {
 	if (!user_mode(regs) && bulkhead_domain_of_stack(regs->sp))
-		bulkhead_abandon_stack(bulkhead_activations[stack_at(regs->sp)].core_sp, regs->sp,
+		bulkhead_leave_ist_stack(bulkhead_activations[stack_at(regs->sp)].core_sp, regs->sp,
 				       regs->ip);
 }

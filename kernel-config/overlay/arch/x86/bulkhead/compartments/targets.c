@@ -19,6 +19,7 @@ static struct percpu_symbol {
 	const char *name;
 } *percpu_symbols;
 static unsigned int nr_percpu_symbols;
+static const void *stack_allocator;
 
 static int note_percpu_symbol(void *unused, const char *name, struct module *mod,
 			      unsigned long address)
@@ -36,8 +37,9 @@ static int note_percpu_symbol(void *unused, const char *name, struct module *mod
 	return symbol->name ? 0 : -ENOMEM;
 }
 
-int bulkhead_index_percpu_symbols(void)
+int bulkhead_init_targets(void)
 {
+	stack_allocator = current->stack_vm_area->caller;
 	percpu_symbols = bulkhead_alloc_overhead(MAX_PERCPU_SYMBOLS * sizeof(*percpu_symbols));
 	if (!percpu_symbols)
 		return -ENOMEM;
@@ -222,7 +224,10 @@ static void describe_vmalloc(struct domain *domain, unsigned long address, unsig
 	struct page *page = pfn_valid(pfn) ? pfn_to_page(pfn) : NULL;
 	struct vm_struct *area = page ? bulkhead_area_of(page) : NULL;
 
-	if (area && address - (unsigned long)area->addr < area->size) {
+	if (area && area->caller == stack_allocator) {
+		/* One offset would be granted in every task, where it may be a return address. */
+		refuse(target, NOT_GRANTABLE, "stack:of-another-task");
+	} else if (area && address - (unsigned long)area->addr < area->size) {
 		name_caller(target, "vmalloc", (unsigned long)area->caller);
 		target->offset = address - (unsigned long)area->addr;
 	} else if (page && !area && page->index && !page->mapping && !PageSlab(page)) {

@@ -34,6 +34,8 @@ static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request reque
 		return monitor_register(cpu, a, b, c);
 	case BULKHEAD_UNLOAD:
 		return monitor_unload(cpu, a);
+	case BULKHEAD_ABANDON:
+		return monitor_abandon(cpu, a);
 	case BULKHEAD_CLAIM:
 		return monitor_claim(cpu, a, b, c);
 	case BULKHEAD_DISOWN:

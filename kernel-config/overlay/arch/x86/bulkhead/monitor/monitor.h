@@ -93,6 +93,7 @@ long monitor_wipe(struct monitor_cpu *cpu, u64 address, u64 size);
 long monitor_load(struct monitor_cpu *cpu, u64 id, u64 core_text, u64 init_text);
 long monitor_register(struct monitor_cpu *cpu, u64 id, u64 gate, u64 target);
 long monitor_unload(struct monitor_cpu *cpu, u64 id);
+long monitor_abandon(struct monitor_cpu *cpu, u64 stack);
 struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame, u64 core_sp);
 struct bulkhead_reply monitor_leave(struct monitor_cpu *cpu, u64 gate, u64 frame);
 struct bulkhead_reply monitor_suspend(struct monitor_cpu *cpu, u64 ip, u64 error_code);

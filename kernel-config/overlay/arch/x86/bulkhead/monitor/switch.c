@@ -70,7 +70,7 @@ long monitor_unload(struct monitor_cpu *cpu, u64 id)
 	for (i = compartment->first_rule; i < compartment->end_rule; i++)
 		if (bulkhead_rules[i].kind <= RULE_EXIT)
 			WRITE_ONCE(bulkhead_rules[i].target, 0);
-	/* A task that was killed inside has left its call open. */
+	/* A task that oopsed inside has left its call open. */
 	for (i = 1; i < NR_STACKS; i++)
 		if (bulkhead_activations[i].compartment == id)
 			bulkhead_activations[i].state = IDLE;
@@ -91,6 +91,15 @@ static bool start_running(u64 stack, int state)
 {
 	return stack && stack < NR_STACKS && bulkhead_activations &&
 	       arch_cmpxchg(&bulkhead_activations[stack].state, state, RUNNING) == state;
+}
+
+long monitor_abandon(struct monitor_cpu *cpu, u64 stack)
+{
+	if (!start_running(stack, CALLING_OUT) && !start_running(stack, TRAPPED) &&
+	    !start_running(stack, IDLE))
+		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, 0, stack);
+	WRITE_ONCE(bulkhead_activations[stack].state, IDLE);
+	return 0;
 }
 
 static void run(struct monitor_cpu *cpu, unsigned int stack)
@@ -142,7 +151,7 @@ struct bulkhead_reply monitor_leave(struct monitor_cpu *cpu, u64 gate, u64 frame
 	if (gate < bulkhead_nr_rules)
 		is_allowed = exit && exit->compartment == activation->compartment;
 	else
-		is_allowed = is_text(type_at(gate));
+		is_allowed = is_text(type_at(gate ^ BULKHEAD_GATE_TAG));
 	return stop(cpu, CALLING_OUT, is_allowed && stack_at(frame) == cpu->stack ? 0 : -EPERM);
 }
 

@@ -5,6 +5,7 @@
 
 #include <linux/bug.h>
 #include <linux/types.h>
+#include <asm/trap_pf.h>
 
 struct pt_regs;
 struct stack_info;
@@ -24,8 +25,8 @@ static __always_inline bool bulkhead_active(void)
 /* The monitor is on, or will be when the kernel has booted. */
 bool bulkhead_wanted(void);
 void bulkhead_reserve_memory(void);
-bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
-			unsigned long address);
+bool bulkhead_kernel_fault(struct pt_regs *regs, unsigned long error_code,
+			   unsigned long address);
 
 bool bulkhead_is_sealed(const void *text);
 int bulkhead_site_size(const void *site);
@@ -49,10 +50,11 @@ static inline bool bulkhead_active(void) { return false; }
 static inline bool bulkhead_wanted(void) { return false; }
 static inline void bulkhead_reserve_memory(void) { }
 
-static inline bool bulkhead_key_fault(struct pt_regs *regs, unsigned long error_code,
-				      unsigned long address)
+static inline bool bulkhead_kernel_fault(struct pt_regs *regs, unsigned long error_code,
+					 unsigned long address)
 {
-	WARN_ON_ONCE(1);
+	/* Only the monitor puts keys on kernel pages. */
+	WARN_ON_ONCE(error_code & X86_PF_PK);
 	return false;
 }
 

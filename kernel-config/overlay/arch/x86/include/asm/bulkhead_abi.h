@@ -33,6 +33,13 @@
 /* The gate that pairs with every entry. */
 #define BULKHEAD_RETURN_GATE	0
 
+/*
+ * A stub pushes either a function pointer or a gate's number. The number has these
+ * bits flipped, so that a null pointer is not taken for one. The exit gate flips
+ * them back, and so flips them in a pointer.
+ */
+#define BULKHEAD_GATE_TAG	0x7f000000
+
 /* The protections that bulkhead.weaken= takes away, to show that their tests can fail. */
 #define BULKHEAD_WEAK_KEYS	0x01
 #define BULKHEAD_WEAK_TABLES	0x02
@@ -102,6 +109,8 @@ enum bulkhead_request {
 	BULKHEAD_REGISTER,
 	/* (compartment): remove its gates, and disown all its pages. */
 	BULKHEAD_UNLOAD,
+	/* (stack): the call on it will never return. */
+	BULKHEAD_ABANDON,
 	/* (compartment, address, pages): put its key on these. */
 	BULKHEAD_CLAIM,
 	/* (frame, pages): give these back to the core. */
