@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * The imports that allocate, served from the caller's own memory. Freeing needs no
- * such help: the core's functions know private memory when they see it.
+ * such help, as the core's functions know private memory when they see it; only a
+ * check, where a clause cannot say what is freed.
  */
 #include <linux/mm.h>
 #include <linux/slab.h>
@@ -202,11 +203,16 @@ static void *serve_percpu(struct call *call)
 	return NULL;
 }
 
+bool bulkhead_is_private_percpu(unsigned long ptr)
+{
+	return xa_load(&percpu_owners, ~ptr);
+}
+
 void bulkhead_percpu_freed(void __percpu *ptr)
 {
 	unsigned long flags;
 
-	if (!xa_load(&percpu_owners, ~(unsigned long)ptr))
+	if (!bulkhead_is_private_percpu((unsigned long)ptr))
 		return;
 	xa_lock_irqsave(&percpu_owners, flags);
 	__xa_erase(&percpu_owners, ~(unsigned long)ptr);
@@ -240,6 +246,43 @@ void bulkhead_forget_percpu(struct domain *domain)
 	xa_for_each(&percpu_owners, index, entry)
 		if (xa_to_value(entry) % MAX_COMPARTMENTS == domain->id)
 			xa_erase_irq(&percpu_owners, index);
+}
+
+static void *serve_free_pages(struct call *call)
+{
+	unsigned long first = call->frame->di, pages = 1UL << (call->frame->si & 31), i;
+
+	if (call->function == (unsigned long)__free_pages)
+		first = (unsigned long)page_address((struct page *)first);
+	for (i = 0; first && i < pages; i++)
+		bulkhead_check_free(call->domain, i ? FREE_LATER_PAGE : FREE_PAGE,
+				    first + i * PAGE_SIZE, call->frame->ip);
+	return as_usual(call);
+}
+
+/* It takes an rcu_head and its offset in the object; or none, and the object. */
+static void *serve_free_rcu(struct call *call)
+{
+	unsigned long head = call->frame->di, offset = call->frame->si;
+
+	bulkhead_check_free(call->domain, FREE_OBJECT | FREE_AREA, head ? head - offset : offset,
+			    call->frame->ip);
+	return as_usual(call);
+}
+
+static void *serve_free_bulk(struct call *call)
+{
+	unsigned long *objects = (void *)call->frame->dx, i;
+
+	for (i = 0; i < call->frame->si; i++)
+		bulkhead_check_free(call->domain, FREE_OBJECT, objects[i], call->frame->ip);
+	return as_usual(call);
+}
+
+static void *serve_exit(struct call *call)
+{
+	bulkhead_abandon_stacks();
+	return as_usual(call);
 }
 
 /* The module has overrun a buffer on its own stack. The stock function would panic. */
@@ -280,6 +323,12 @@ static const struct service services[] = {
 	{ "__vmalloc",			serve_vmalloc,		0 },
 	{ "__alloc_percpu",		serve_percpu,		0 },
 	{ "__alloc_percpu_gfp",		serve_percpu,		0 },
+	{ "__free_pages",		serve_free_pages },
+	{ "free_pages",			serve_free_pages },
+	{ "kvfree_call_rcu",		serve_free_rcu },
+	{ "kmem_cache_free_bulk",	serve_free_bulk },
+	{ "kthread_complete_and_exit",	serve_exit },
+	{ "__module_put_and_kthread_exit", serve_exit },
 	{ "__stack_chk_fail",		serve_smashed_stack },
 };
 

@@ -5,6 +5,7 @@
  * arithmetic is left to the CPU, and a locked instruction stays atomic.
  */
 #include <linux/string.h>
+#include <linux/uaccess.h>
 #include <asm/insn-eval.h>
 #include <asm/insn.h>
 
@@ -34,30 +35,45 @@ struct store {
 static u64 load(const void *from, int size)
 {
 	switch (size) {
-	case 1: return READ_ONCE(*(u8 *)from);
-	case 2: return READ_ONCE(*(u16 *)from);
-	case 4: return READ_ONCE(*(u32 *)from);
-	default: return READ_ONCE(*(u64 *)from);
+	case 1:
+		return READ_ONCE(*(u8 *)from);
+	case 2:
+		return READ_ONCE(*(u16 *)from);
+	case 4:
+		return READ_ONCE(*(u32 *)from);
+	default:
+		return READ_ONCE(*(u64 *)from);
 	}
 }
 
 static void save(void *to, int size, u64 value)
 {
 	switch (size) {
-	case 1: WRITE_ONCE(*(u8 *)to, value); break;
-	case 2: WRITE_ONCE(*(u16 *)to, value); break;
-	case 4: WRITE_ONCE(*(u32 *)to, value); break;
-	default: WRITE_ONCE(*(u64 *)to, value);
+	case 1:
+		WRITE_ONCE(*(u8 *)to, value);
+		break;
+	case 2:
+		WRITE_ONCE(*(u16 *)to, value);
+		break;
+	case 4:
+		WRITE_ONCE(*(u32 *)to, value);
+		break;
+	default:
+		WRITE_ONCE(*(u64 *)to, value);
 	}
 }
 
 static bool replace(void *at, int size, u64 old, u64 new)
 {
 	switch (size) {
-	case 1: return cmpxchg((u8 *)at, old, new) == old;
-	case 2: return cmpxchg((u16 *)at, old, new) == old;
-	case 4: return cmpxchg((u32 *)at, old, new) == old;
-	default: return cmpxchg((u64 *)at, old, new) == old;
+	case 1:
+		return cmpxchg((u8 *)at, old, new) == old;
+	case 2:
+		return cmpxchg((u16 *)at, old, new) == old;
+	case 4:
+		return cmpxchg((u32 *)at, old, new) == old;
+	default:
+		return cmpxchg((u64 *)at, old, new) == old;
 	}
 }
 
@@ -94,25 +110,61 @@ static u64 calculate(enum operation operation, int size, u64 value, u64 operand,
 
 	switch (operation) {
 	case ADD:
-	case XADD: BINARY("add"); break;
-	case OR:   BINARY("or"); break;
-	case ADC:  BINARY("adc"); break;
-	case SBB:  BINARY("sbb"); break;
-	case AND:  BINARY("and"); break;
-	case SUB:  BINARY("sub"); break;
-	case XOR:  BINARY("xor"); break;
-	case CMP:  BINARY("cmp"); break;
-	case ROL:  SHIFT("rol"); break;
-	case ROR:  SHIFT("ror"); break;
-	case RCL:  SHIFT("rcl"); break;
-	case RCR:  SHIFT("rcr"); break;
+	case XADD:
+		BINARY("add");
+		break;
+	case OR:
+		BINARY("or");
+		break;
+	case ADC:
+		BINARY("adc");
+		break;
+	case SBB:
+		BINARY("sbb");
+		break;
+	case AND:
+		BINARY("and");
+		break;
+	case SUB:
+		BINARY("sub");
+		break;
+	case XOR:
+		BINARY("xor");
+		break;
+	case CMP:
+		BINARY("cmp");
+		break;
+	case ROL:
+		SHIFT("rol");
+		break;
+	case ROR:
+		SHIFT("ror");
+		break;
+	case RCL:
+		SHIFT("rcl");
+		break;
+	case RCR:
+		SHIFT("rcr");
+		break;
 	case SAL:
-	case SHL:  SHIFT("shl"); break;
-	case SHR:  SHIFT("shr"); break;
-	case SAR:  SHIFT("sar"); break;
-	case INC:  UNARY("inc"); break;
-	case DEC:  UNARY("dec"); break;
-	case NEG:  UNARY("neg"); break;
+	case SHL:
+		SHIFT("shl");
+		break;
+	case SHR:
+		SHIFT("shr");
+		break;
+	case SAR:
+		SHIFT("sar");
+		break;
+	case INC:
+		UNARY("inc");
+		break;
+	case DEC:
+		UNARY("dec");
+		break;
+	case NEG:
+		UNARY("neg");
+		break;
 	case NOT:
 		return ~value;
 	case BTS ... BTC:
@@ -300,14 +352,18 @@ static bool emulate_string(struct domain *domain, struct pt_regs *regs, struct i
 		return false;
 
 	bulkhead_check_store(domain, regs->di, count * size, regs->ip);
-	if (is_copy && regs->di - regs->si >= count * size)
-		memmove((void *)regs->di, (void *)regs->si, count * size);
-	else if (!is_copy && size == 1)
+	if (is_copy) {
+		/* Where it reads what it has just written, an element at a time. */
+		if (regs->di - regs->si < count * size)
+			count = 1;
+		if (copy_from_kernel_nofault((void *)regs->di, (void *)regs->si, count * size))
+			return false;
+	} else if (size == 1) {
 		memset((void *)regs->di, regs->ax, count);
-	else
-		for (i = 0; i < count * size; i += size)
-			save((void *)regs->di + i, size,
-			     is_copy ? load((void *)regs->si + i, size) : regs->ax);
+	} else {
+		for (i = 0; i < count; i++)
+			save((void *)regs->di + i * size, size, regs->ax);
+	}
 
 	regs->di += count * step;
 	regs->si += is_copy ? count * step : 0;
