@@ -85,4 +85,10 @@ static inline void bulkhead_release_area(struct vm_struct *area) { }
 
 #endif
 
+#ifdef CONFIG_BULKHEAD_CREDENTIALS
+bool bulkhead_reserve_creds(void);
+#else
+static inline bool bulkhead_reserve_creds(void) { return true; }
+#endif
+
 #endif /* _LINUX_BULKHEAD_H */

@@ -17,8 +17,8 @@
 #define MAX_SLOTS	(AREA_SIZE / SEALED_CRED_SIZE)
 #define SLOTS_PER_PAGE	(PAGE_SIZE / SEALED_CRED_SIZE)
 
-/* For override_creds(), which may not sleep. */
-#define RESERVE		64
+/* prepare_creds() can sleep and fail, so it keeps these free for the steps that cannot. */
+#define RESERVE		(64 + 4 * num_possible_cpus())
 
 static DEFINE_MUTEX(growth_mutex);
 static DEFINE_RAW_SPINLOCK(slot_lock);
@@ -71,11 +71,11 @@ static bool is_short_of_slots(void)
 	return READ_ONCE(nr_slots) - READ_ONCE(bulkhead_sealed_creds) <= RESERVE;
 }
 
-static bool fill_reserve(void)
+bool bulkhead_reserve_creds(void)
 {
 	bool is_full = true;
 
-	if (!is_short_of_slots())
+	if (!used_slots || !is_short_of_slots())
 		return true;
 	mutex_lock(&growth_mutex);
 	while (is_full && is_short_of_slots())
@@ -86,7 +86,7 @@ static bool fill_reserve(void)
 
 static void refill(struct work_struct *work)
 {
-	fill_reserve();
+	bulkhead_reserve_creds();
 }
 
 static DECLARE_WORK(refill_work, refill);
@@ -138,6 +138,9 @@ static const struct cred *bind(const struct cred *cred, struct task_struct *task
 	/* Nobody else has it, so it can be the twin itself. */
 	if (is_sealed(cred) || atomic_long_read(&cred->usage) != 1) {
 		twin = duplicate_creds(cred, gfp);
+		/* access(2) says that its override needs no grace period. */
+		if (twin && is_override && !is_sealed(cred))
+			twin->non_rcu = cred->non_rcu;
 		put_cred(cred);
 	}
 	sealed = twin ? seal(twin, task, is_override) : NULL;
@@ -148,7 +151,7 @@ static const struct cred *bind(const struct cred *cred, struct task_struct *task
 
 const struct cred *bulkhead_bind_child(struct task_struct *child, const struct cred *cred)
 {
-	if (fill_reserve())
+	if (bulkhead_reserve_creds())
 		return bind(cred, child, false, GFP_KERNEL);
 	put_cred(cred);
 	return NULL;
@@ -157,7 +160,7 @@ const struct cred *bulkhead_bind_child(struct task_struct *child, const struct c
 /* Neither of the next two can fail, and going on with the old credentials would be worse. */
 const struct cred *bulkhead_bind_commit(const struct cred *cred)
 {
-	fill_reserve();
+	bulkhead_reserve_creds();
 	cred = bind(cred, current, false, GFP_KERNEL | __GFP_NOFAIL);
 	BUG_ON(!cred);
 	return cred;

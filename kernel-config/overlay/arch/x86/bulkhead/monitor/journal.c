@@ -7,7 +7,11 @@ u8 *bulkhead_journal;
 u64 bulkhead_journal_room, bulkhead_journal_size;
 u64 bulkhead_journal_records, bulkhead_journal_dropped;
 
+/* Audit records leave this share to violations, or a busy audit rule would shut those out. */
+#define VIOLATIONS_SHARE	8
+
 static atomic_t journal_lock;
+static bool is_full[JOURNAL_AUDIT + 1];
 
 /* Of the journal's own copy, which no other CPU can change meanwhile. */
 static void chain(u8 *record, size_t size)
@@ -26,12 +30,16 @@ void monitor_append(struct monitor_cpu *cpu, u16 source, u16 type, u16 flags, co
 		    u32 length)
 {
 	size_t size = sizeof(struct journal_record) + round_up(length, sizeof(u64));
+	u64 room = bulkhead_journal_room;
 	struct journal_record *record;
 
+	if (source == JOURNAL_AUDIT)
+		room -= room / VIOLATIONS_SHARE;
+
 	lock(&journal_lock);
-	if (bulkhead_journal_dropped ||
-	    size + SHA256_DIGEST_SIZE > bulkhead_journal_room - bulkhead_journal_size) {
-		/* Even if it would fit: the journal has no gaps, only an end. */
+	/* Even if a shorter one would fit: a source has no gaps, only an end. */
+	is_full[source] |= bulkhead_journal_size + size + SHA256_DIGEST_SIZE > room;
+	if (is_full[source]) {
 		WRITE_ONCE(bulkhead_journal_dropped, bulkhead_journal_dropped + 1);
 	} else {
 		record = (void *)bulkhead_journal + bulkhead_journal_size;
