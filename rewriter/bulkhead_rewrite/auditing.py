@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from . import inputs, parallel
 from .background import sha256_later
@@ -12,6 +13,9 @@ from .containers import ArchiveKind, Unwrapped
 from .errors import InputError
 from .findings import ARM64, X86_64, Scan
 from .results import AuditResult, FileAudit, Skipped
+
+if TYPE_CHECKING:
+    from .patterns import Catalog
 
 
 def audit(
@@ -37,17 +41,15 @@ def audit(
     """
     if not paths:
         raise InputError("nothing to audit; give a file or a directory")
+    known, acceptance = _users_files(pattern_files, allow, baseline)
     found = [inputs.find(path) for path in dict.fromkeys(os.fspath(path) for path in paths)]
     sources = {source for each in found for source in each.sources}
     if len(sources) == 1:
         sources = {inputs.read_ahead(*sources)}
     # Only now, since importing these takes longer than reading a vmlinux.
     from .engine import audit_any
-    from .patterns import catalog
     from .settings import choose
 
-    known = catalog(pattern_files)
-    acceptance = _acceptance(allow, baseline, known.names)
     settings = choose(
         profiles,
         only,
@@ -89,7 +91,7 @@ def audit(
         kernel_path=None if kernel is None else os.fspath(kernel),
         modules_path=None if modules is None else os.fspath(modules),
         unrewritable=tuple(sorted(survey.unrewritable)),
-        pattern_files=tuple(file.path for file in known.files),
+        pattern_files=tuple(file.path for file in settings.patterns.catalog.files),
         reasons=settings.patterns.reasons,
         ungated=settings.patterns.ungated,
         rewrite_profiles=settings.patterns.covering_profiles,
@@ -97,16 +99,18 @@ def audit(
     return acceptance(result)
 
 
-def _acceptance(
+def _users_files(
+    pattern_files: Sequence[str | os.PathLike[str]],
     allow: str | os.PathLike[str] | None,
     baseline: str | os.PathLike[str] | None,
-    patterns: Sequence[str],
-) -> Callable[[AuditResult], AuditResult]:
-    if allow is None and baseline is None:
-        return lambda result: result
+) -> tuple["Catalog | None", Callable[[AuditResult], AuditResult]]:
+    if allow is None and baseline is None and not pattern_files:
+        return None, lambda result: result
     from .acceptance import prepare
+    from .patterns import catalog
 
-    return prepare(allow, baseline, patterns)
+    known = catalog(pattern_files)
+    return known, prepare(allow, baseline, known.names)
 
 
 @dataclass

@@ -53,7 +53,8 @@ def test_a_module_tree_agrees_with_a_byte_search_and_loses_the_hidden_ones(name,
     after = audit(installed.rewrite(tree, tmp_path / "out", *chosen), *chosen)
     hidden = findings(before, kind="unintended")
     print(f"{len(hidden)} hidden, {len(findings(before, kind='intended'))} intended")
-    assert hidden and not findings(after, kind="unintended", status="open")
+    assert not findings(after, kind="unintended", status="open")
+    assert len(findings(after, kind="intended")) == len(findings(before, kind="intended")) > 0
 
 
 @pytest.mark.kernel

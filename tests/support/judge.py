@@ -24,6 +24,8 @@ EXPRESSIONS = {
         "lmsw": rb"\x0f\x01" + _with_reg(6),
         "mov-dr": rb"\x0f\x23",
     },
+    "pku": {name: byte_search.UNPRIVILEGED[name] for name in ("wrpkru", "xrstor")},
+    "vmfunc": {"vmfunc": byte_search.UNPRIVILEGED["vmfunc"]},
 }
 _ANY_PATTERN = {
     profile: re.compile(b"(?=%s)" % b"|".join(b"(%s)" % e for e in expressions.values()))

@@ -117,7 +117,7 @@ def test_random_damage_gives_a_verdict_or_bad_input_and_never_a_crash(tmp_path, 
 
 @pytest.mark.parametrize("profile", sequences.PROFILES)
 def test_the_rescan_agrees_with_a_plain_search(profile):
-    data = b"".join(bytes([0x0F, opcode, modrm]) for opcode in range(64) for modrm in range(256))
+    data = b"".join(bytes([0x0F, opcode, modrm]) for opcode in range(256) for modrm in range(256))
     data += bytes.fromhex("c4e77af6c0")
     found = sequences.find(data, sequences.PROFILES[profile])
     assert [(match.offset, match.pattern) for match in found] == judge.search(data, profile)
