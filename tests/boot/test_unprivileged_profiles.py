@@ -61,10 +61,10 @@ def test_a_module_tree_agrees_with_a_byte_search_and_loses_the_hidden_ones(name,
 @pytest.mark.parametrize(
     ("name", "profiles"),
     [
-        ("6.12", ALL),
+        ("cloud", ALL),
         *(
             pytest.param(*case, marks=pytest.mark.accept)
-            for case in [("6.12", BOTH), ("6.1", ALL), ("6.1", BOTH)]
+            for case in [("6.12", ALL), ("6.12", BOTH), ("6.1", ALL), ("6.1", BOTH)]
         ),
     ],
 )
