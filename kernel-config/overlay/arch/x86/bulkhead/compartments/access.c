@@ -8,7 +8,7 @@
 
 #include "compartments.h"
 
-/* Too large for a stack that may be deep. Interrupts are off while it is in use. */
+/* The stack may be deep already. Interrupts are off while it is in use. */
 static DEFINE_PER_CPU(struct target, targets);
 
 /* Returns, with interrupts still off, if the module may go on all the same. */
@@ -16,11 +16,11 @@ static __printf(7, 8) void lacks_rule(struct domain *domain, bool may_learn,
 				      enum bulkhead_violation kind, u64 address, u64 value,
 				      unsigned long ip, const char *format, ...)
 {
-	char *rule = this_cpu_ptr(&targets)->scratch;
+	char *rule = this_cpu_ptr(&targets)->rule;
 	va_list args;
 
 	va_start(args, format);
-	vsnprintf(rule, KSYM_NAME_LEN, format, args);
+	vsnprintf(rule, sizeof_field(struct target, rule), format, args);
 	va_end(args);
 
 	if (!may_learn || !bulkhead_learning || !bulkhead_learn(domain, rule))

@@ -49,14 +49,22 @@ struct private_stack {
 	unsigned int next_idle;
 };
 
+#define SYMBOL_NAME_SIZE	104
+
+struct symbol {
+	unsigned long address;		/* that was asked for */
+	unsigned long offset, size;
+	char name[SYMBOL_NAME_SIZE];	/* with its module's in front */
+};
+
 /* What lies at an address, in the words of the policy. */
 struct target {
-	char name[2 * MODULE_NAME_LEN + KSYM_NAME_LEN];
+	char name[SYMBOL_NAME_SIZE + 32];
 	unsigned long offset;
 	unsigned long extent;	/* from the address to the end of the object */
 	bool is_shapeless;	/* offsets mean nothing */
 	enum { GRANTABLE, OWN, NOT_GRANTABLE, NOT_WRITABLE } access;
-	char scratch[KSYM_NAME_LEN];
+	char rule[SYMBOL_NAME_SIZE + 96];	/* the one that is missing */
 };
 
 /* What a function that frees can take. */
@@ -160,6 +168,12 @@ static inline struct domain *bulkhead_domain_of_stack(unsigned long sp)
 {
 	return stack_at(sp) ? bulkhead_stacks[stack_at(sp)].domain : NULL;
 }
+
+/* symbols.c */
+int bulkhead_init_symbols(void);
+void bulkhead_forget_symbols(void);
+const struct symbol *bulkhead_find_symbol(unsigned long address);
+const char *bulkhead_find_percpu_symbol(unsigned long *offset, unsigned long *size);
 
 /* tags.c */
 unsigned long bulkhead_object_site(struct slab *slab, unsigned int index);

@@ -42,14 +42,19 @@ static Elf64_Shdr *find_section(const Elf64_Ehdr *elf, const char *name)
 	return NULL;
 }
 
-/* The core writes struct module all the time, and trusts it: give it a page apart. */
+/* The core trusts struct module, and the symbols that follow the data: give them pages apart. */
 int module_frob_arch_sections(Elf_Ehdr *elf, Elf_Shdr *sections, char *names, struct module *mod)
 {
 	Elf64_Shdr *section = find_section(elf, ".gnu.linkonce.this_module");
 	unsigned long data = SHF_ALLOC | SHF_WRITE;
+	unsigned int i;
 
 	if (!section || !find_section(elf, GATES_SECTION) || bulkhead_why_off)
 		return 0;
+
+	for (i = 1; i < elf->e_shnum; i++)
+		if (sections[i].sh_type == SHT_SYMTAB)
+			sections[i].sh_addralign = PAGE_SIZE;
 
 	section->sh_addralign = PAGE_SIZE;
 	while (++section < sections + elf->e_shnum) {
@@ -169,11 +174,11 @@ static int register_gates(struct domain *domain, struct gate_table *table)
 	return 0;
 }
 
-static bool claim_layout(struct domain *domain, const struct module_layout *layout)
+static bool claim_layout(struct domain *domain, const struct module_layout *layout, void *symbols)
 {
 	void *page = layout->base + max(layout->ro_size, layout->ro_after_init_size);
 
-	for (; page < layout->base + layout->size; page += PAGE_SIZE)
+	for (; page < symbols; page += PAGE_SIZE)
 		if (page != domain->mod && !bulkhead_claim(domain, page, 1))
 			return false;
 	return true;
@@ -181,10 +186,12 @@ static bool claim_layout(struct domain *domain, const struct module_layout *layo
 
 static int claim_data(struct domain *domain)
 {
-	BUILD_BUG_ON(sizeof(struct module) > PAGE_SIZE);
+	struct module *mod = domain->mod;
 
-	if (!claim_layout(domain, &domain->mod->core_layout) ||
-	    !claim_layout(domain, &domain->mod->init_layout))
+	BUILD_BUG_ON(sizeof(*mod) > PAGE_SIZE);
+
+	if (!claim_layout(domain, &mod->core_layout, mod->core_kallsyms.symtab) ||
+	    !claim_layout(domain, &mod->init_layout, rcu_dereference_raw(mod->kallsyms)->symtab))
 		return -EPERM;
 	bulkhead_flush_all();
 	return 0;
@@ -259,6 +266,7 @@ void bulkhead_release_module(void *region)
 	struct domain *domain, *going = NULL;
 	unsigned int id;
 
+	bulkhead_forget_symbols();
 	rcu_read_lock();
 	for (id = 1; id < bulkhead_nr_compartments; id++) {
 		domain = READ_ONCE(bulkhead_domains[id]);

@@ -10,60 +10,26 @@
 #include "../../../../mm/slab.h"
 #include "compartments.h"
 
-#define ENTRY_STUB_PREFIX	"__bulkhead_entry_"
-#define MAX_PERCPU_SYMBOLS	2048
-
-/* kallsyms cannot look up addresses as low as these. They come sorted. */
-static struct percpu_symbol {
-	unsigned long offset;
-	const char *name;
-} *percpu_symbols;
-static unsigned int nr_percpu_symbols;
 static const void *stack_allocator;
-
-static int note_percpu_symbol(void *unused, const char *name, struct module *mod,
-			      unsigned long address)
-{
-	struct percpu_symbol *symbol = &percpu_symbols[nr_percpu_symbols];
-
-	if (address >= (unsigned long)__per_cpu_end)
-		return 1;
-	if (nr_percpu_symbols == MAX_PERCPU_SYMBOLS)
-		return -E2BIG;
-
-	symbol->offset = address;
-	symbol->name = kstrndup(name, strcspn(name, "."), GFP_KERNEL);
-	nr_percpu_symbols++;
-	return symbol->name ? 0 : -ENOMEM;
-}
 
 int bulkhead_init_targets(void)
 {
 	stack_allocator = current->stack_vm_area->caller;
-	percpu_symbols = bulkhead_alloc_overhead(MAX_PERCPU_SYMBOLS * sizeof(*percpu_symbols));
-	if (!percpu_symbols)
-		return -ENOMEM;
-	return min(kallsyms_on_each_symbol(note_percpu_symbol, NULL), 0);
+	return bulkhead_init_symbols();
 }
 
-static void name(struct target *target, const char *kind, const char *module, const char *symbol)
+static void name(struct target *target, const char *kind, const char *what)
 {
-	const char *parts[] = { kind, module };
-	char *end = target->name;
-	int i;
+	size_t length = kind ? strscpy(target->name, kind, sizeof(target->name)) : 0;
 
-	for (i = 0; i < ARRAY_SIZE(parts); i++) {
-		if (parts[i]) {
-			end += strscpy(end, parts[i], MODULE_NAME_LEN);
-			*end++ = ':';
-		}
-	}
-	strscpy(end, symbol, KSYM_NAME_LEN);
+	if (kind)
+		target->name[length++] = ':';
+	strscpy(target->name + length, what, sizeof(target->name) - length);
 }
 
 static void name_shapeless(struct target *target, const char *kind, const char *what)
 {
-	name(target, kind, NULL, what);
+	name(target, kind, what);
 	target->is_shapeless = true;
 }
 
@@ -77,22 +43,13 @@ static void refuse(struct target *target, int access, const char *what)
 static unsigned long name_symbol(struct target *target, const char *kind, unsigned long address,
 				 unsigned long *size)
 {
-	char *module = NULL, *symbol = target->scratch;
-	unsigned long offset;
+	const struct symbol *symbol = bulkhead_find_symbol(address);
 
-	if (!kallsyms_lookup(address, size, &offset, &module, symbol)) {
-		name(target, kind, NULL, "unknown");
+	name(target, kind, symbol ? symbol->name : "unknown");
+	if (!symbol)
 		target->access = NOT_GRANTABLE;
-		*size = 1;
-		return 0;
-	}
-
-	if (str_has_prefix(symbol, ENTRY_STUB_PREFIX))
-		symbol += strlen(ENTRY_STUB_PREFIX);
-	/* What follows is the compiler's, or the rewriter's. */
-	symbol[strcspn(symbol, ".#")] = '\0';
-	name(target, kind, module, symbol);
-	return offset;
+	*size = symbol ? symbol->size : 1;
+	return symbol ? symbol->offset : 0;
 }
 
 static void name_caller(struct target *target, const char *kind, unsigned long return_address)
@@ -109,7 +66,7 @@ void bulkhead_describe_function(unsigned long address, struct target *target)
 	target->access = GRANTABLE;
 	offset = name_symbol(target, NULL, address, &size);
 	if (offset) {
-		sprintf(target->name + strnlen(target->name, KSYM_NAME_LEN), "+%#lx", offset);
+		sprintf(target->name + strlen(target->name), "+%#lx", offset);
 		target->access = NOT_GRANTABLE;
 	}
 }
@@ -119,7 +76,7 @@ static void describe_data(struct domain *domain, unsigned long address, struct t
 	unsigned long size;
 
 	if (address - (unsigned long)domain->mod < sizeof(struct module)) {
-		name(target, "data", NULL, "__this_module");
+		name(target, "data", "__this_module");
 		target->offset = address - (unsigned long)domain->mod;
 		return;
 	}
@@ -174,19 +131,11 @@ static void describe_dynamic_percpu(struct domain *domain, unsigned long address
 
 static void describe_static_percpu(unsigned long offset, struct target *target)
 {
-	unsigned int low = 0, high = nr_percpu_symbols, middle;
+	unsigned long size;
 
-	while (high - low > 1) {
-		middle = (low + high) / 2;
-		if (percpu_symbols[middle].offset <= offset)
-			low = middle;
-		else
-			high = middle;
-	}
-	name(target, "percpu", NULL, percpu_symbols[low].name);
-	target->offset = offset - percpu_symbols[low].offset;
-	target->extent = (high < nr_percpu_symbols ? percpu_symbols[high].offset :
-						     (unsigned long)__per_cpu_end) - offset;
+	name(target, "percpu", bulkhead_find_percpu_symbol(&offset, &size));
+	target->offset = offset;
+	target->extent = size - offset;
 }
 
 /* Each CPU's first chunk has the kernel's variables, then modules', then allocations. */
@@ -253,7 +202,7 @@ static void describe_slab(unsigned long address, struct slab *slab, struct targe
 	if (site)
 		name_caller(target, "kmalloc", site);
 	else
-		name(target, "slab", NULL, cache->name);
+		name(target, "slab", cache->name);
 }
 
 static void describe_page(unsigned long address, struct page *page, struct target *target)
@@ -280,7 +229,7 @@ static void describe_memmap(struct domain *domain, unsigned long address, struct
 	unsigned long pfn = (address - VMEMMAP_START) / sizeof(struct page);
 	struct page *page = pfn_to_page(pfn);
 
-	name(target, "memmap", NULL, "page");
+	name(target, "memmap", "page");
 	target->offset = address - (unsigned long)page;
 	target->extent = sizeof(*page) - target->offset;
 	if (frame_type(pfn) != FRAME_PLAIN || PageSlab(page) || bulkhead_is_heap_page(page) ||
