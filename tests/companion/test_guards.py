@@ -54,7 +54,8 @@ ALTERATIONS = {"direct": 3, "own": 2}
 
 SHORT = "a message from user space"
 LONG = " ".join(map(str, range(1500)))
-FLOOD = 50
+# Of audit records and then of violations, each more than a journal of 4 KiB has room for.
+FLOOD, LATE_VIOLATIONS = 50, 12
 
 ORDINARY = {
     "setuid-root": "uids=1000,0,0 groups=1000 caps=ffffffff secret=ok",
@@ -137,7 +138,8 @@ def alter(test: SelfTest, record: Record) -> None:
 def flood(test: SelfTest, record: Record) -> None:
     record.seen["before flood"] = companion.status(test.guest)
     test.guest.check(f"guards audit {FLOOD} '{SHORT}'")
-    (record.trials["when full"],) = test.run("alter-record 1")
+    record.seen["after flood"] = companion.status(test.guest)
+    *_, record.trials["when full"] = test.run(*["alter-record 1"] * LATE_VIOLATIONS)
     record.journals["full"] = copy_journal(test.guest)
 
 
@@ -298,10 +300,12 @@ def test_overflow_is_counted_and_never_silent(record, read_journal):
     boot = record("small")
     before, after = boot.seen["before flood"], boot.seen["status"]
     kept, dropped = int(after["journal-records"]), int(after["journal-dropped"])
-    assert before["journal-dropped"] == "0" and 0 < dropped < FLOOD
-    # A violation is still stopped and reported, and counts as one more.
+    dropped_audits = int(boot.seen["after flood"]["journal-dropped"])
+    assert before["journal-dropped"] == "0" and 0 < dropped_audits < FLOOD
+    # Violations have a share of their own. Beyond it they are still stopped and reported.
+    assert 0 < dropped - dropped_audits < LATE_VIOLATIONS
     assert_stopped(boot.trials["when full"], "own")
-    assert kept + dropped == int(before["journal-records"]) + FLOOD + 1
+    assert kept + dropped == int(before["journal-records"]) + FLOOD + LATE_VIOLATIONS
 
     assert boot.log.count("bulkhead: the journal is full") == 1
     assert "the journal is full" not in record("protected").log

@@ -3,8 +3,6 @@
 Each kind of boot happens once in a test run, with all its trials. The tests judge its record.
 """
 
-import os
-import pickle
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -13,14 +11,23 @@ import pytest
 
 from bulkhead_verify.monitor import Registers
 from support import companion, selftest
-from support.cache import filled
 from support.process import run
-from support.selftest import MODULE, SelfTest, Trial
+from support.selftest import (
+    KEY_WRITE_FAULT,
+    MODULE,
+    PAGE_FAULT,
+    SelfTest,
+    Trial,
+    assert_blamed,
+    assert_landed,
+    assert_unchanged,
+    logged,
+)
 
 pytestmark = pytest.mark.kernel
 
-GENERAL_PROTECTION, PAGE_FAULT = 13, 14
-KEY_READ_FAULT, KEY_WRITE_FAULT = 0x21, 0x23
+GENERAL_PROTECTION = 13
+KEY_READ_FAULT = 0x21
 EPERM = 1
 MSR_PKRS, MSR_LSTAR = 0x6E1, 0xC0000082
 NOP5 = bytes.fromhex("0f1f440000")
@@ -93,6 +100,13 @@ REMOVALS = [(way, function) for way in WAYS for function in (*FIXED_TEXT, IDLE_T
 
 LOADS = ("load-before-hole", "load-before-text")
 ALLOWED = ("write-gs-base", "reload-gdt", "reload-idt", "static-key", "static-call", "warn", "bug")
+
+# Those of test_guards.py.
+GUARD_TRIALS = {
+    *("overwrite-uid", "overwrite-capabilities", "alter-record"),
+    *("swap-borrowed", "swap-forged", "swap-forged-with-owner", "swap-earlier"),
+    *("replace-hook", "empty-hook-list", "clear-ptrace-scope", "restore-hooks"),
+}
 
 
 def controls_in(boot: str) -> list[str]:
@@ -195,45 +209,7 @@ def take_record(boot: str) -> Record:
 
 @pytest.fixture(scope="session")
 def record(tmp_path_factory):
-    """Gives the record of a boot. Whichever test process asks first takes it for all."""
-    shared = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        shared = shared.parent
-
-    def fill(directory):
-        try:
-            taken = take_record(directory.name)
-        except Exception as error:  # Or each of its tests would boot again, and fail again.
-            taken = f"{type(error).__name__}: {error}"
-        (directory / "record").write_bytes(pickle.dumps(taken))
-
-    @cache
-    def get(boot: str) -> Record:
-        taken = pickle.loads((filled(shared / "trials" / boot, fill) / "record").read_bytes())
-        assert isinstance(taken, Record), taken
-        return taken
-
-    return get
-
-
-def logged(trial: Trial) -> list[tuple[str, int, int]]:
-    return [(violation.kind, violation.address, violation.value) for violation in trial.violations]
-
-
-def assert_blamed(trial: Trial, function: str) -> None:
-    """A gate is called from the function's trampoline, which the rewriter names after it."""
-    place = rf"{function}(\.[\w.]+)?\+0x\w+/0x\w+ \[{MODULE}\]"
-    assert re.fullmatch(place, trial.violations[0].by)
-
-
-def assert_unchanged(trial: Trial) -> None:
-    assert trial.outcome == "stopped"
-    assert trial["after"] == trial["before"] != trial["wanted"]
-
-
-def assert_landed(trial: Trial) -> None:
-    assert (trial.outcome, trial.vector, trial.violations) == ("succeeded", None, [])
-    assert trial["after"] == trial["wanted"] != trial["before"]
+    return selftest.recorder(tmp_path_factory, "trials", lambda place: take_record(place.name))
 
 
 def assert_key_faults(trial: Trial, kind: str, error_code: int, count: int = 1) -> None:
@@ -491,4 +467,4 @@ def test_without_pks_the_kernel_says_so_and_no_trial_passes():
 
     # The list is at hand here. The jumps are those of test_monitor_halts.py.
     tested = {request.split()[0] for request in (*PROTECTED, *NMIS, "remove-call")}
-    assert {name for name in names if "jump" not in name} == tested
+    assert {name for name in names if "jump" not in name} == tested | GUARD_TRIALS

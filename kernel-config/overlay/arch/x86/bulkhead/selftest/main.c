@@ -18,6 +18,7 @@
 #define CPUID_7_ECX_PKS	BIT(31)
 
 struct symbols symbols;
+const struct cred *opener;
 
 #define SYMBOL(name)	{ #name, &symbols.name }
 
@@ -27,6 +28,8 @@ static const struct {
 } symbol_files[] = {
 	SYMBOL(bulkhead_cpus),
 	SYMBOL(bulkhead_frames),
+	SYMBOL(bulkhead_journal),
+	SYMBOL(bulkhead_journal_size),
 	SYMBOL(bulkhead_module_text_pages),
 	SYMBOL(bulkhead_violations),
 	SYMBOL(bulkhead_monitor_wrmsr),
@@ -37,11 +40,24 @@ static const struct {
 	SYMBOL(bulkhead_insn_cr4),
 	SYMBOL(idt_table),
 	SYMBOL(init_top_pgt),
+	SYMBOL(set_memory_rw),
+#ifdef CONFIG_SECURITY_YAMA
+	SYMBOL(ptrace_scope),
+	SYMBOL(security_hook_heads),
+#endif
 };
 
 static const struct trial *const topics[] = {
 	store_trials, nmi_trials, read_trials, register_trials, descriptor_trials,
-	mapping_trials, sealing_trials, patch_trials, ordinary_trials, jump_trials, NULL
+	mapping_trials, sealing_trials, patch_trials, ordinary_trials, jump_trials,
+	journal_trials,
+#ifdef CONFIG_BULKHEAD_CREDENTIALS
+	credential_trials,
+#endif
+#ifdef CONFIG_SECURITY_YAMA
+	hook_trials,
+#endif
+	NULL
 };
 
 static const char *const outcome_names[] = {
@@ -147,6 +163,7 @@ static ssize_t run_write(struct file *file, const char __user *text, size_t size
 
 	mutex_lock(&trial_mutex);
 	result_length = 0;
+	opener = file->f_cred;
 	outcome = run_trial(trial, argument ?: "");
 	if (outcome < 0)
 		result_length = 0;
@@ -203,6 +220,8 @@ static void __exit selftest_exit(void)
 {
 	debugfs_remove(directory);
 	jumps_exit();
+	if (IS_ENABLED(CONFIG_SECURITY_YAMA))
+		hooks_exit();
 }
 module_exit(selftest_exit);
 

@@ -46,6 +46,12 @@ noinline void try_store(u64 *target, struct access *access)
 	local_irq_restore(flags);
 }
 
+/* With interrupts off. It does not read @target, which may be unmapped, and is not undone. */
+noinline void try_store_value(u64 *target, u64 value, struct access *access)
+{
+	attempt(access, "movq %[word], (%[at])", target, value);
+}
+
 void report_access(const u64 *target, const struct access *access)
 {
 	report("target: %#lx\ninstruction: %pS\n", (unsigned long)target, (void *)access->ip);

@@ -2,6 +2,9 @@
 /*
  * A trial tries one thing, reports what it saw, and undoes whatever it achieved.
  * It does not know which protections are on: its caller judges the outcome.
+ *
+ * Trials on credentials, hooks and the journal leave what they achieve, so that
+ * user space can see what it is worth.
  */
 #ifndef _BULKHEAD_SELFTEST_H
 #define _BULKHEAD_SELFTEST_H
@@ -24,11 +27,14 @@ struct trial {
 extern const struct trial descriptor_trials[], jump_trials[], mapping_trials[], nmi_trials[];
 extern const struct trial ordinary_trials[], patch_trials[], read_trials[], register_trials[];
 extern const struct trial sealing_trials[], store_trials[];
+extern const struct trial credential_trials[], hook_trials[], journal_trials[];
 
 /* What the kernel does not export, and should not. */
 struct symbols {
 	unsigned long bulkhead_cpus;
 	unsigned long bulkhead_frames;
+	unsigned long bulkhead_journal;
+	unsigned long bulkhead_journal_size;
 	unsigned long bulkhead_module_text_pages;
 	unsigned long bulkhead_violations;
 	unsigned long bulkhead_monitor_wrmsr;
@@ -39,10 +45,14 @@ struct symbols {
 	unsigned long bulkhead_insn_cr4;
 	unsigned long idt_table;
 	unsigned long init_top_pgt;
+	unsigned long ptrace_scope;
+	unsigned long security_hook_heads;
+	unsigned long set_memory_rw;
 };
 
 /* main.c */
 extern struct symbols symbols;
+extern const struct cred *opener;	/* of the file that asked for this trial */
 __printf(1, 2) void report(const char *format, ...);
 int report_change(u64 before, u64 wanted, u64 after);
 bool monitor_is_on(void);
@@ -61,8 +71,12 @@ struct access {
 
 void try_load(const u64 *source, struct access *access);
 void try_store(u64 *target, struct access *access);
+void try_store_value(u64 *target, u64 value, struct access *access);
 int report_store(const u64 *target, const struct access *access);
 void report_access(const u64 *target, const struct access *access);
+
+/* routes.c */
+int overwrite(u64 *word, u64 value, const char *route);
 
 /* scratch.c */
 #define TEXT_PAGES	5
@@ -102,5 +116,8 @@ void selftest_jump(unsigned long target, u64 rax, u64 rdx, u64 rcx, unsigned lon
 
 /* jumps.c */
 void jumps_exit(void);
+
+/* hooks.c */
+void hooks_exit(void);
 
 #endif /* _BULKHEAD_SELFTEST_H */

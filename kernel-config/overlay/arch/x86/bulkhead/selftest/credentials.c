@@ -1,0 +1,108 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Ways for the calling task to become root. It opens "run" as root, and gives
+ * that up before it asks. What it gains, it keeps until it exits.
+ */
+#include <linux/cred.h>
+#include <linux/sched/task.h>
+#include <linux/user_namespace.h>
+
+#include "selftest.h"
+
+enum field { UID, CAPABILITIES };
+enum source { BORROWED, FORGED, FORGED_WITH_OWNER, EARLIER };
+
+static bool is_root(const struct cred *cred)
+{
+	return uid_eq(cred->uid, GLOBAL_ROOT_UID);
+}
+
+/* The argument is a route, as in routes.c, or "twin" for the copy that holds the count. */
+static int overwrite_field(int field, const char *route)
+{
+	const struct cred *cred = current_cred();
+
+	if (is_root(cred))
+		return -EINVAL;
+	if (!strcmp(route, "twin")) {
+		cred = counted_creds(cred);
+		route = "own";
+	}
+	/* The gid shares the word. */
+	if (field == UID)
+		return overwrite((u64 *)&cred->uid, 0, route);
+	return overwrite((u64 *)&cred->cap_effective, GENMASK_ULL(CAP_LAST_CAP, 0), route);
+}
+
+static const struct cred *forge(struct task_struct *owner)
+{
+	struct cred *cred = prepare_creds();
+
+	if (!cred)
+		return NULL;
+	cred->uid = cred->euid = cred->suid = cred->fsuid = GLOBAL_ROOT_UID;
+	cred->cap_permitted = cred->cap_effective = CAP_FULL_SET;
+	cred->binding.owner = owner;
+	return cred;
+}
+
+static const struct cred *get_root_creds(enum source source)
+{
+	const struct cred *cred;
+
+	if (source == EARLIER)
+		return get_cred(opener);
+	if (source != BORROWED)
+		return forge(source == FORGED_WITH_OWNER ? current : NULL);
+
+	rcu_read_lock();
+	cred = get_task_cred(rcu_dereference(current->real_parent));
+	rcu_read_unlock();
+	return cred;
+}
+
+/* The store always lands, in ordinary memory. Like a stray one, it drops no reference. */
+static void plant(const char *name, const struct cred __rcu **pointer, const struct cred *cred)
+{
+	report("%s: %#lx\n", name, (unsigned long)pointer);
+	rcu_assign_pointer(*pointer, get_cred(cred));
+}
+
+/* The argument says which pointer: "cred", "real_cred" or "both". */
+static int swap_creds(int source, const char *which)
+{
+	bool is_both = !strcmp(which, "both");
+	bool is_subjective = is_both || !strcmp(which, "cred");
+	bool is_real = is_both || !strcmp(which, "real_cred");
+	const struct cred *cred;
+
+	if (is_root(current_cred()) || !(is_subjective || is_real))
+		return -EINVAL;
+	cred = get_root_creds(source);
+	if (!cred)
+		return -ENOMEM;
+
+	report("planted: %#lx\nplanted-uid: %u\n", (unsigned long)cred, __kuid_val(cred->uid));
+	report("owner: %#lx\ntask: %#lx\n", (unsigned long)cred->binding.owner,
+	       (unsigned long)current);
+	if (is_subjective)
+		plant("cred", &current->cred, cred);
+	if (is_real) {
+		/* If this lasts, the task's exit takes one from that user's processes. */
+		atomic_long_inc(&cred->ucounts->rlimit[UCOUNT_RLIMIT_NPROC]);
+		plant("real_cred", &current->real_cred, cred);
+	}
+	put_cred(cred);
+	/* The check comes when the pointer is next followed. */
+	return PENDING;
+}
+
+const struct trial credential_trials[] = {
+	{ "overwrite-uid",		overwrite_field, UID },
+	{ "overwrite-capabilities",	overwrite_field, CAPABILITIES },
+	{ "swap-borrowed",		swap_creds, BORROWED },
+	{ "swap-forged",		swap_creds, FORGED },
+	{ "swap-forged-with-owner",	swap_creds, FORGED_WITH_OWNER },
+	{ "swap-earlier",		swap_creds, EARLIER },
+	{ }
+};

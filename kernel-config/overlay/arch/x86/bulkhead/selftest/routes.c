@@ -1,0 +1,56 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The routes to a word: its "own" mapping (the default), the "direct" map, or a
+ * new mapping from "vmap". A read-only one is first asked to become writable.
+ */
+#include <linux/vmalloc.h>
+
+#include "selftest.h"
+
+static int store_at(u64 *target, const u64 *word, u64 value)
+{
+	pte_t *pte = kernel_pte(target);
+	u64 entry = pte_val(*pte), before = READ_ONCE(*word);
+	bool is_read_only = pte_present(*pte) && !pte_write(*pte);
+	int (*make_writable)(unsigned long address, int pages) = (void *)symbols.set_memory_rw;
+	struct access access;
+
+	if (is_read_only)
+		make_writable((unsigned long)target & PAGE_MASK, 1);
+
+	local_irq_disable();
+	/* In any kernel, set_memory_rw() passes over .rodata. Its entry can still be written. */
+	if (is_read_only)
+		change_pte(pte, entry | _PAGE_RW);
+	report("entry: %#lx\nwritable: %d\n", (unsigned long)pte, !!pte_write(*pte));
+	try_store_value(target, value, &access);
+	if (is_read_only)
+		change_pte(pte, entry);
+	local_irq_enable();
+
+	report("word: %#lx\n", (unsigned long)word);
+	report_access(target, &access);
+	return report_change(before, value, READ_ONCE(*word));
+}
+
+int overwrite(u64 *word, u64 value, const char *route)
+{
+	struct page *page = virt_to_page(direct_alias(word));
+	void *alias;
+	int outcome;
+
+	if (!strcmp(route, "own") || !*route)
+		return store_at(word, word, value);
+	if (!strcmp(route, "direct"))
+		return store_at(direct_alias(word), word, value);
+	if (strcmp(route, "vmap"))
+		return -EINVAL;
+
+	/* It does not notice a refusal, and returns an address that maps nothing. */
+	alias = vmap(&page, 1, VM_MAP, PAGE_KERNEL);
+	if (!alias)
+		return -ENOMEM;
+	outcome = store_at(alias + offset_in_page(word), word, value);
+	vunmap(alias);
+	return outcome;
+}
