@@ -33,7 +33,10 @@ def unrewritten(built):
 @pytest.fixture(scope="module")
 def records(built):
     modules = ["minix", *(built / f"rewritten/{name}.ko" for name in CRAFTED)]
-    with companion.boot(modules=modules, files=unrewritten(built)) as running:
+    tree = companion.unconfined_modules()
+    with companion.boot(
+        modules=modules, files=unrewritten(built), tree=tree, policy=None
+    ) as running:
         assert companion.status(running)["state"] == "protected"
         yield Records(running)
 

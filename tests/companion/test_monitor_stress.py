@@ -41,7 +41,14 @@ def boot(tmp_path_factory):
     @contextmanager
     def booted(command_line=""):
         programs = [host.program("mkfs.minix")]
-        with companion.boot(command_line, modules=modules, files=files, programs=programs) as guest:
+        with companion.boot(
+            command_line,
+            modules=modules,
+            files=files,
+            programs=programs,
+            tree=companion.unconfined_modules(),
+            policy=None,
+        ) as guest:
             assert companion.status(guest)["state"] == "protected"
             # The first module from outside the tree taints the kernel, with a warning.
             guest.check(f"load {' '.join(RESIDENT)} hidden; rmmod hidden")
