@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import guest, monitor, speed
+from bench import credentials, guest, monitor, speed
 from bench.table import Target, render
 from support.cache import BUILD
 
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "more-findings": speed.more_findings,
     "added-text": speed.added_text,
     "guest": guest.instructions,
+    "credentials": credentials.cost,
     "monitor": monitor.crossings,
 }
 

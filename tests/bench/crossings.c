@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * "crossings ROUNDS" prints a line for each round of each operation: its name, how
- * often it was done, and the TSC ticks, monitor entries and gate calls of them all.
+ * "crossings ROUNDS NAME..." prints a line for each round of those operations: its name,
+ * how often it was done, and the TSC ticks, monitor entries and gate calls of them all.
  * Under QEMU's -icount a tick is an instruction.
  */
 #include <err.h>
@@ -10,7 +10,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <x86intrin.h>
@@ -24,7 +26,12 @@
 /* With one table above all of its page tables, whatever the address of the rest. */
 #define AREA	((char *)(64 * GIB))
 
-static int to_child[2], to_parent[2];
+/* The default of LMbench's lat_syscall, and one with three times as many parts. */
+#define PATH		"/usr/include/sys/types.h"
+#define DEEP_PATH	"/usr/include/sys/a/b/c/d/e/f/g/h/types.h"
+
+static int to_child[2], to_parent[2], zeros;
+static const char *path;
 
 static long must(long result, const char *what)
 {
@@ -139,6 +146,78 @@ static void start_echo(int count)
 	switches(2);
 }
 
+/* What earlier work left to be freed after a grace period would be counted as ours. */
+static void settle(int count)
+{
+	sleep(1);
+}
+
+static void make_file(const char *name)
+{
+	char directory[sizeof(DEEP_PATH)] = "";
+
+	for (int i = 0; name[i]; directory[i] = name[i], i++)
+		if (name[i] == '/' && i)
+			mkdir(directory, 0755);
+	close(must(creat(name, 0644), name));
+	path = name;
+	settle(0);
+}
+
+static void make_path(int count)
+{
+	make_file(PATH);
+}
+
+static void make_deep_path(int count)
+{
+	make_file(DEEP_PATH);
+}
+
+static void stats(int count)
+{
+	struct stat about;
+
+	while (count--)
+		must(stat(path, &about), "stat");
+}
+
+static void opens(int count)
+{
+	while (count--)
+		close(must(open(path, O_RDONLY), "open"));
+}
+
+static void accesses(int count)
+{
+	while (count--)
+		must(access(path, R_OK), "access");
+}
+
+/* Nothing is mounted on /dev yet. */
+static void open_zeros(int count)
+{
+	settle(0);
+	if (zeros)
+		return;
+	must(mknod("/zero", S_IFCHR | 0444, makedev(1, 5)), "mknod");
+	zeros = must(open("/zero", O_RDONLY), "open");
+}
+
+static void reads(int count)
+{
+	char byte;
+
+	while (count--)
+		must(read(zeros, &byte, 1), "read");
+}
+
+static void setuids(int count)
+{
+	while (count--)
+		must(setuid(0), "setuid");
+}
+
 static const struct operation {
 	const char *name;
 	void (*prepare)(int count), (*loop)(int count);
@@ -154,6 +233,13 @@ static const struct operation {
 	{ "exec",		nothing,		execs,		20 },
 	{ "mapping",		make_first_table,	mappings,	500 },
 	{ "switch",		start_echo,		switches,	2000 },
+	{ "stat",		make_path,		stats,		2000 },
+	{ "open",		make_path,		opens,		2000 },
+	{ "read",		open_zeros,		reads,		2000 },
+	{ "deep stat",		make_deep_path,		stats,		2000 },
+	{ "deep open",		make_deep_path,		opens,		2000 },
+	{ "access",		make_path,		accesses,	500 },
+	{ "setuid",		settle,			setuids,	500 },
 };
 
 /* Shared, so that a fork does not make the next reading fault. */
@@ -202,6 +288,14 @@ static void measure(const struct operation *operation, int status)
 	}
 }
 
+static const struct operation *find(const char *name)
+{
+	for (size_t i = 0; i < sizeof(operations) / sizeof(*operations); i++)
+		if (!strcmp(operations[i].name, name))
+			return &operations[i];
+	errx(2, "no operation %s", name);
+}
+
 int main(int argc, char **argv)
 {
 	int status;
@@ -211,8 +305,8 @@ int main(int argc, char **argv)
 
 	status = must(open("/sys/kernel/bulkhead/status", O_RDONLY), "status");
 	readings = (void *)map(NULL, sizeof(*readings), MAP_SHARED | MAP_POPULATE);
-	for (size_t i = 0; i < sizeof(operations) / sizeof(*operations); i++)
+	for (int i = 2; i < argc; i++)
 		for (int round = atoi(argv[1]); round > 0; round--)
-			measure(&operations[i], status);
+			measure(find(argv[i]), status);
 	return 0;
 }

@@ -1,6 +1,8 @@
 """What the companion kernel's monitor costs, in counts. Nothing here is a timing."""
 
+import shlex
 from collections import defaultdict
+from collections.abc import Collection
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +39,7 @@ MEASURE = f"""#!/bin/busybox sh
 /bin/busybox mkdir -p /sys
 /bin/busybox mount -t sysfs sysfs /sys
 /bin/busybox sleep 30
-/bin/crossings {1 + ROUNDS} >/counts 2>&1
+/bin/crossings {1 + ROUNDS} nothing {{names}} >/counts 2>&1
 /bin/busybox umount /sys
 exec /init
 """
@@ -49,13 +51,22 @@ class Cost(NamedTuple):
     gate_calls: Fraction
 
 
-def count(scratch: Path, option: str = "", state: str = "protected") -> dict[str, Cost]:
+def count(
+    scratch: Path,
+    option: str = "",
+    state: str = "protected",
+    *,
+    names: Collection[str] = OPERATIONS,
+    image: Path | None = None,
+) -> dict[str, Cost]:
     """For one of each operation: the fewest instructions of any round, and the most crossings."""
     program, source = scratch / "crossings", Path(__file__).with_name("crossings.c")
     run("gcc", "-O2", "-Wall", "-Werror", "-static", source, "-o", program)
+    script = MEASURE.format(names=shlex.join(names))
     with companion.boot(
         f"{MACHINE.command_line} {option}",
-        files={"/bin/crossings": program, "/measure": MEASURE.encode()},
+        files={"/bin/crossings": program, "/measure": script.encode()},
+        image=image,
         cpu=CPU,
         cpus=1,
         qemu_options=COUNTING,
@@ -80,10 +91,10 @@ def count(scratch: Path, option: str = "", state: str = "protected") -> dict[str
         totals = zip((min(ticks), max(entries), max(gate_calls)), reading, strict=True)
         return Cost(*(Fraction(total - own, repeats[name]) for total, own in totals))
 
-    return {name: cost(name) for name in OPERATIONS}
+    return {name: cost(name) for name in names}
 
 
-def _number(value: Fraction) -> str:
+def number(value: Fraction) -> str:
     return f"{float(value):,.3f}".rstrip("0").rstrip(".")
 
 
@@ -97,8 +108,8 @@ def crossings(scratch: Path) -> list[Target]:
         counted.append(
             (
                 label,
-                _number(cost.entries),
-                _number(cost.gate_calls),
+                number(cost.entries),
+                number(cost.gate_calls),
                 f"{round(baseline):,}",
                 f"{round(added):+,}",
                 f"{float(added / baseline):+.1%}",
@@ -106,7 +117,7 @@ def crossings(scratch: Path) -> list[Target]:
         )
         writes = cost.entries * PKRS_WRITES_PER_ENTRY
         cycles = round(writes * CYCLES_PER_PKRS_WRITE)
-        projected.append((label, _number(writes), f"{cycles:,}", PAPER.get(name, "")))
+        projected.append((label, number(writes), f"{cycles:,}", PAPER.get(name, "")))
 
     print(render(("For each", "Entries", "Gate calls", "Instructions, off", "Added", ""), counted))
     print("\nWith bulkhead=off the kernel still pays for gates and out-of-line table accessors.")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import monitor
+from bench import credentials, monitor
 
 pytestmark = pytest.mark.kernel
 
@@ -17,3 +17,10 @@ def test_operations_enter_the_monitor_no_more_often_than_allowed(tmp_path):
     assert entries["page fault"] > 0 and entries["big fork"] > 0
     # One more links the table.
     assert entries["table fault"] == entries["page fault"] + 1
+
+
+def test_checking_credentials_needs_no_entry(tmp_path):
+    costs = monitor.count(tmp_path, names=[*credentials.LIMITED, "setuid"])
+    entries = {name: cost.entries for name, cost in costs.items()}
+    # One seals the new credentials and one unbinds the old, so they are protected in this boot.
+    assert entries == {"stat": 0, "open": 0, "read": 0, "setuid": 2}

@@ -174,6 +174,7 @@ def boot(
     programs: Iterable[Path] = (),
     policy: bytes | Path | Literal["built"] | None = "built",
     tree: Path | None = None,
+    image: Path | None = None,
     cpu: str = "max",
     cpus: int = 2,
     memory_mib: int = Machine.memory_mib,
@@ -185,7 +186,8 @@ def boot(
     `modules` are names from the kernel's tree, or paths of other .ko files. Each is stored as
     /modules/NAME.ko with all that it depends on, and `guest.check("load NAME")` loads them.
     `files` are by their path in the guest. `programs` go to /bin, with their libraries.
-    `policy` is a compiled one, by default the build's. `tree` stands in for the kernel's modules.
+    `policy` is a compiled one, by default the build's. `tree` stands in for the kernel's modules,
+    and `image` for its bzImage.
     """
     initramfs = Initramfs()
     _add_modules(initramfs, list(modules), tree)
@@ -198,7 +200,7 @@ def boot(
         initramfs.add_program(program)
     machine = Machine(cpu, cpus, memory_mib, command_line)
     with guest.boot(
-        bzimage(), initramfs, machine, qemu_options=qemu_options, timeout=timeout
+        image or bzimage(), initramfs, machine, qemu_options=qemu_options, timeout=timeout
     ) as running:
         yield running
 
