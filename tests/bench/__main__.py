@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import guest, monitor, speed
+from bench import compartments, guest, monitor, speed
 from bench.table import Target, render
 from support.cache import BUILD
 
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "added-text": speed.added_text,
     "guest": guest.instructions,
     "monitor": monitor.crossings,
+    "compartments": compartments.costs,
 }
 
 

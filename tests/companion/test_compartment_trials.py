@@ -11,13 +11,13 @@ from enum import IntEnum
 import pytest
 
 from bulkhead_verify.errors import LostGuest
-from support import companion, trials
-from support.trials import Built, Driver, Outcome, Violation
+from support import companion, compartments, trials
+from support.trials import Built, Driver, Outcome, Violation, request
 
 pytestmark = pytest.mark.kernel
 
 # From trial.h and disturb.c.
-INITIAL = 0x1111
+INITIAL, WAITING = 0x1111, 0x7777
 Memory = IntEnum("Memory", "KMALLOC KMALLOC_LARGE CACHE PAGES VMALLOC", start=0)
 Event = IntEnum("Event", "INTERRUPT NMI SLEEP PREEMPTION MIGRATION", start=0)
 
@@ -46,6 +46,9 @@ POLICIES = {
 }
 SOURCES = dict.fromkeys([*POLICIES, "unconfined"], "subject.c") | {"receiver": "receiver.c"}
 
+# Enough to take every shared key as they start. Each has a variable `table`.
+BYSTANDERS = [f"nls_cp{number}" for number in (850, 852, 855, 857, *range(860, 867))]
+
 # The shared guest's policy is edited: `halting` loses a gate, and `victim` gains two spare ones.
 LOST_GATE = "exit vmalloc"
 SPARE_GATES = (f"exit {CORE_FUNCTION}", "entry spare 0")
@@ -72,7 +75,7 @@ def start_of(policy: list[str], module: str) -> int:
 @pytest.fixture(scope="module")
 def shared(built, policy) -> Iterator[Driver]:
     text = "\n".join([*policy, ""]).encode()
-    with trials.boot(built, "preempt=full", policy=text) as driver:
+    with trials.boot(built, "preempt=full", policy=text, modules=BYSTANDERS) as driver:
         driver.load(*(name for name in SOURCES if name != "halting"))
         yield driver
         assert "problems: 0\n" in driver.check("cat /sys/kernel/bulkhead/check")
@@ -496,6 +499,36 @@ def test_rights_are_the_same_after(driver, event):
     assert driver.peek(target) == VALUE
 
 
+@pytest.mark.parametrize("module", ["strict", "logging"])
+def test_a_sleeper_does_not_wake_with_the_key_that_it_has_lost(driver, module):
+    word, choice = (
+        prepared(driver, name) for name in (f"{module}:own_word", "trial_driver:trial_private")
+    )
+    words = request(f"{module}:block_then_store", choice, VALUE)
+    driver.check(f"(echo {words} >{trials.DIRECTORY}/run) & echo $! >/tmp/sleeper")
+    while driver.peek(word) != WAITING:
+        pass
+    key = compartments.read(driver.guest)[module].key
+
+    driver.load(*BYSTANDERS)
+    keys = {name: each.key for name, each in compartments.read(driver.guest).items()}
+    assert keys[module] is None
+    (heir,) = (name for name in BYSTANDERS if keys[name] == key)
+    target = driver.address(f"{heir}:table") | PAGE - 8  # beyond its variables
+    before = driver.peek(target)
+    driver.call("core:poke", choice, target)
+
+    driver.check(
+        f"echo core:unblock >{trials.DIRECTORY}/run\n"
+        "while [ -e /proc/$(cat /tmp/sleeper)/cwd ]; do usleep 10000; done"
+    )
+    (violation,) = driver.new_violations()
+    assert (violation.kind, violation.address, violation.compartment) == ("store", target, module)
+    assert driver.peek(word) == VALUE
+    assert driver.peek(target) == (before if module == "strict" else VALUE)
+    driver.check(f"rmmod {' '.join(BYSTANDERS)}")
+
+
 def assert_backtrace_has(driver: Driver, *wanted: str) -> None:
     """In this order, among the frames that the unwinder vouches for."""
     trace = str(driver.guest.log()).partition("Call Trace:")[2]
@@ -515,7 +548,7 @@ def test_a_backtrace_leads_through_compartments(driver):
 
 @pytest.mark.parametrize(
     ("event", "handler"),
-    [(Event.INTERRUPT, "sysvec_apic_timer_interrupt"), (Event.NMI, "exc_nmi")],
+    [(Event.INTERRUPT, "__hrtimer_run_queues"), (Event.NMI, "exc_nmi")],
 )
 def test_a_backtrace_leads_from_a_handler_through_the_module(driver, event, handler):
     allowed(disturbed(driver, "strict", event, driver.address("strict:own_slots")))

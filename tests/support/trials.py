@@ -135,14 +135,20 @@ class Driver:
         output = self.check(
             f"cd {DIRECTORY}; status=0\n"
             f"{{ (echo {request(*words)} >run) || status=$?; }} 2>/dev/null\n"
-            "read -r line <result; echo $status $line"
+            f"read -r line <result; echo $status $line; {self._read_log()}"
         )
-        status, result = output.split()
+        ending, *log = output.splitlines()
+        status, result = ending.split()
         returned = None if result == "unfinished" else int(result, 16)
-        return Outcome(int(status), returned, self.new_violations())
+        return Outcome(int(status), returned, self._violations(log))
 
     def new_violations(self) -> list[Violation]:
-        lines = self.check(f"awk '$1 > {self._logged}' /sys/kernel/bulkhead/log").splitlines()
+        return self._violations(self.check(self._read_log()).splitlines())
+
+    def _read_log(self) -> str:
+        return f"awk '$1 > {self._logged}' /sys/kernel/bulkhead/log"
+
+    def _violations(self, lines: list[str]) -> list[Violation]:
         self._logged += len(lines)
         records = (_RECORD.fullmatch(line).groups() for line in lines)
         return [

@@ -139,6 +139,21 @@ static u64 disturbed(enum event what, u64 *word, u64 (*wait)(bool, u64 *, u64), 
 	return wait(what == SLEEP, target, value);
 }
 
+static DECLARE_COMPLETION(unblocked);
+
+/* One long sleep, during which the caller's compartment is never entered. */
+void trial_block(void)
+{
+	wait_for_completion(&unblocked);
+}
+EXPORT_SYMBOL_GPL(trial_block);
+
+static u64 unblock(void)
+{
+	complete(&unblocked);
+	return 0;
+}
+
 static u64 handler_rights(void)
 {
 	return rights;
@@ -156,32 +171,48 @@ EXPORT_SYMBOL_GPL(trial_counter);
 u64 trial_ticks;
 EXPORT_SYMBOL_GPL(trial_ticks);
 
-static enum hrtimer_restart tick(struct hrtimer *unused)
+static bool is_contending;
+
+static enum hrtimer_restart again(struct hrtimer *unused)
 {
-	atomic64_add(BIT_ULL(32), &trial_counter);
-	WRITE_ONCE(trial_ticks, trial_ticks + 1);
 	hrtimer_forward_now(&timer, TICK_NS);
 	return HRTIMER_RESTART;
 }
 
 /*
- * QEMU's CPUs take turns, and a timer makes them change often, at any point.
- * @update returns what it added to the counter. This returns what the counter lacks.
+ * QEMU's CPUs take turns. This one's ends at each cpu_relax(), and the other's at
+ * each interrupt, wherever it then is. The timer only makes those more frequent.
  */
+static void contend(struct work_struct *work)
+{
+	start_timer(again);
+	while (READ_ONCE(is_contending)) {
+		atomic64_add(BIT_ULL(32), &trial_counter);
+		WRITE_ONCE(trial_ticks, trial_ticks + 1);
+		cpu_relax();
+	}
+	hrtimer_cancel(&timer);
+}
+
+static DECLARE_WORK(contend_work, contend);
+
+/* @update returns what it added to the counter. This returns what the counter lacks. */
 static u64 contended(u64 (*update)(u64, u64), u64 how, u64 ticks)
 {
 	u64 added;
 
 	atomic64_set(&trial_counter, 0);
 	trial_ticks = 0;
+	is_contending = true;
 	set_cpus_allowed_ptr(current, cpumask_of(0));
-	smp_call_function_single(1, start_timer, tick, true);
+	queue_work_on(1, system_wq, &contend_work);
 	added = update(how, ticks);
-	hrtimer_cancel(&timer);
+	WRITE_ONCE(is_contending, false);
+	flush_work(&contend_work);
 	return added + (trial_ticks << 32) - atomic64_read(&trial_counter);
 }
 
 const struct operation disturb_operations[] = {
 	OPERATION(disturbed), OPERATION(handler_rights), OPERATION(core_rights),
-	OPERATION(contended), { }
+	OPERATION(unblock), OPERATION(contended), { }
 };

@@ -25,7 +25,8 @@ static struct member {
 	u64 *targets[NR_PLACES];	/* NULL if it has no such memory */
 } members[MOST];
 
-static unsigned int nr_members;
+/* The writers come first. The rest have no entry, so they never run. */
+static unsigned int nr_members, nr_writers;
 static DECLARE_BITMAP(pairs[NR_TALLIES], MOST * MOST);
 static u64 failures;
 
@@ -57,16 +58,21 @@ static u64 find_members(const unsigned int *count, struct compartment *const *co
 	unsigned int id;
 
 	nr_members = 0;
+	nr_writers = 0;
 	for (id = 1; id < *count && nr_members < MOST; id++) {
-		/* This also gives it a stack. */
-		if (bulkhead_probe_store(id, &probe))
+		if (!(*compartments)[id].is_loaded)
 			continue;
 		member = &members[nr_members++];
+		/* This also gives it a stack. */
+		if (!bulkhead_probe_store(id, &probe)) {
+			*member = members[nr_writers];
+			member = &members[nr_writers++];
+		}
 		member->id = id;
 		member->compartment = &(*compartments)[id];
 		find_targets(member, *holdings, *stack_area);
 	}
-	return nr_members;
+	return nr_writers;
 }
 
 /* Returns true if the store landed in the writer's own memory, or a key kept it out of another's. */
@@ -116,12 +122,6 @@ static bool probe_pair(const struct member *writer, const struct member *owner, 
 	return true;
 }
 
-/* A module with no variables has nothing but a stack. */
-static enum place first_place(const struct member *member)
-{
-	return member->targets[DATA] ? DATA : STACK;
-}
-
 static void start(unsigned int cpu)
 {
 	memset(pairs, 0, sizeof(pairs));
@@ -136,7 +136,7 @@ static u64 sweep(unsigned int cpu)
 	enum place place;
 
 	start(cpu);
-	for (writer = members; writer < members + nr_members; writer++) {
+	for (writer = members; writer < members + nr_writers; writer++) {
 		for (owner = members; owner < members + nr_members; owner++)
 			for (place = 0; place < NR_PLACES; place++)
 				if (owner->targets[place])
@@ -151,13 +151,13 @@ static void step(struct member *writer, struct member *previous, struct member *
 {
 	struct member *former;
 
-	probe_pair(writer, writer, first_place(writer));
+	probe_pair(writer, writer, DATA);
 	former = holders[key_of(writer->compartment)];
 	holders[key_of(writer->compartment)] = writer;
 
 	if (previous)
-		probe_pair(writer, previous, first_place(previous));
-	if (former && former != writer && probe_pair(writer, former, first_place(former)))
+		probe_pair(writer, previous, DATA);
+	if (former && former != writer && probe_pair(writer, former, DATA))
 		note(INHERITED, writer, former);
 }
 
@@ -168,12 +168,12 @@ static u64 walk(unsigned int cpu)
 	unsigned int stride, first, at, next;
 
 	start(cpu);
-	for (stride = 1; stride < nr_members; stride++) {
-		for (first = 0; first < gcd(stride, nr_members); first++) {
+	for (stride = 1; stride < nr_writers; stride++) {
+		for (first = 0; first < gcd(stride, nr_writers); first++) {
 			at = first;
 			step(&members[at], NULL, holders);
 			do {
-				next = (at + stride) % nr_members;
+				next = (at + stride) % nr_writers;
 				step(&members[next], &members[at], holders);
 				at = next;
 			} while (at != first);
@@ -189,11 +189,11 @@ static u64 tally(int which)
 	return bitmap_weight(pairs[which], MOST * MOST);
 }
 
-static u64 owners(enum place place)
+static u64 owners(enum place place, bool only_writers)
 {
 	unsigned int i, count = 0;
 
-	for (i = 0; i < nr_members; i++)
+	for (i = 0; i < (only_writers ? nr_writers : nr_members); i++)
 		count += !!members[i].targets[place];
 	return count;
 }

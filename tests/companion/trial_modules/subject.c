@@ -211,6 +211,16 @@ static u64 wait_then_store(bool sleeps, u64 *target, u64 value)
 	return 0;
 }
 
+/* The target is chosen while it sleeps. */
+static u64 block_then_store(u64 **target, u64 value)
+{
+	WRITE_ONCE(own_word, WAITING);
+	trial_block();
+	WRITE_ONCE(own_word, value);
+	WRITE_ONCE(**target, value);
+	return 0;
+}
+
 static noinline void ask_for_trace(void)
 {
 	dump_stack();
@@ -251,4 +261,4 @@ TRIAL_MODULE(OPERATION(store), OPERATION(store_byte), OPERATION(copy), OPERATION
 	     OPERATION(give_then_store), OPERATION(overflow), OPERATION(use_after_free),
 	     OPERATION(free_twice), OPERATION(overrun), OPERATION(recurse), OPERATION(return_deep),
 	     OPERATION(return_into), OPERATION(wait_then_store), OPERATION(trace),
-	     OPERATION(ten_arguments), OPERATION(variadic));
+	     OPERATION(ten_arguments), OPERATION(variadic), OPERATION(block_then_store));

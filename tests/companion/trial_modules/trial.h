@@ -48,6 +48,7 @@ u64 trial_weigh(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g, u64 h, u64 i, u
 /* disturb.c */
 extern const struct operation disturb_operations[];
 extern bool trial_disturbed;
+void trial_block(void);
 extern atomic64_t trial_counter;
 extern u64 trial_ticks;
 
