@@ -27,7 +27,7 @@ PLACES = (Tally.DATA, Tally.HEAP, Tally.STACK)
 class Crowd:
     driver: Driver
     size: int  # those that can be entered; a module of tables alone cannot
-    loaded: int
+    owning: int  # those that have any memory to write
 
     def run(self, how: str, cpu: int) -> dict[Tally, int]:
         """How many distinct ordered pairs were stopped. No probe may have gone wrong."""
@@ -49,7 +49,8 @@ def crowd(tmp_path_factory) -> Iterator[Crowd]:
         variables = (driver.address(f"bulkhead_{name}") for name in MONITOR_VARIABLES)
         size = driver.call("pairs:find_members", *variables)
         assert len(loaded) >= size >= LEAST_COMPARTMENTS
-        yield Crowd(driver, size, len(loaded))
+        owning = sum(each.pages > 0 for each in compartments.read(driver.guest).values())
+        yield Crowd(driver, size, owning)
 
 
 @pytest.mark.parametrize("cpu", [0, 1])
@@ -59,14 +60,13 @@ def test_each_writes_its_own_data_heap_and_stack_and_no_other(crowd, cpu):
         for only_writers in (False, True)
     )
     assert writers[Tally.STACK] == crowd.size
-    assert owners[Tally.DATA] == crowd.loaded
-    assert owners[Tally.HEAP] > 0
+    assert writers[Tally.DATA] > crowd.size / 2 and writers[Tally.HEAP] > 0
 
     stopped = crowd.run("sweep", cpu)
     for place in PLACES:
         assert stopped[place] == owners[place] * crowd.size - writers[place], place
     assert stopped[Tally.OWN] == sum(writers.values())
-    assert stopped[Tally.PARKED] + stopped[Tally.RESIDENT] == crowd.size * (crowd.loaded - 1)
+    assert stopped[Tally.PARKED] + stopped[Tally.RESIDENT] == crowd.size * (crowd.owning - 1)
     assert stopped[Tally.RESIDENT] == crowd.size * (SHARED_KEYS - 1)
 
 

@@ -122,6 +122,12 @@ static bool probe_pair(const struct member *writer, const struct member *owner, 
 	return true;
 }
 
+/* A module with no variables has nothing but a stack. */
+static enum place first_place(const struct member *member)
+{
+	return member->targets[DATA] ? DATA : STACK;
+}
+
 static void start(unsigned int cpu)
 {
 	memset(pairs, 0, sizeof(pairs));
@@ -151,13 +157,13 @@ static void step(struct member *writer, struct member *previous, struct member *
 {
 	struct member *former;
 
-	probe_pair(writer, writer, DATA);
+	probe_pair(writer, writer, first_place(writer));
 	former = holders[key_of(writer->compartment)];
 	holders[key_of(writer->compartment)] = writer;
 
 	if (previous)
-		probe_pair(writer, previous, DATA);
-	if (former && former != writer && probe_pair(writer, former, DATA))
+		probe_pair(writer, previous, first_place(previous));
+	if (former && former != writer && probe_pair(writer, former, first_place(former)))
 		note(INHERITED, writer, former);
 }
 
