@@ -14,7 +14,7 @@ rewriter=${BULKHEAD_REWRITE:-$here/../../.venv/bin/bulkhead-rewrite}
 policies=${POLICIES:-$here/../policies}
 kernel=$1
 shift
-[ $# -gt 0 ] || set -- modules disks ipv6 nftables crypto queues
+[ $# -gt 0 ] || set -- modules disks ipv6 nftables crypto queues congestion
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

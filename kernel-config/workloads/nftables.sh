@@ -142,9 +142,10 @@ inside router nft -f /tmp/rules
 
 nft monitor >/dev/null &
 monitor=$!
-inside far nft monitor >/dev/null &
+nsenter -n/run/netns/far nft monitor >/dev/null &
 together traffic "changes far"
-kill $monitor $!
+# A monitor that falls behind ends by itself.
+may_fail kill $monitor $!
 together "sockets all /proc/self/ns/net ::1" "sockets stream /run/netns/router fd00:1::2 900000"
 together "inside far sockets all /proc/$$/ns/net fd00:1::1" "changes router"
 sleep 3

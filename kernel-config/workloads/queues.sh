@@ -1,9 +1,10 @@
 # shellcheck shell=dash disable=SC2046 source-path=SCRIPTDIR
-# Every queueing discipline and every congestion control, with and without a backlog and losses.
+# Every queueing discipline, with and without a backlog.
 # shellcheck source=common.sh
 . /etc/common.sh
 
 # A discipline, then the options of its class 1:1 if it needs one. The sockets ask for that class.
+# The timer of fq_pie calls sch_pie for each flow: with the usual 1024, it would never catch up.
 disciplines() {
 	cat <<-END
 		cbs idleslope 20000 sendslope -980000 hicredit 3000 locredit -3000 offload 0
@@ -13,7 +14,7 @@ disciplines() {
 		ets bands 3 strict 1 quanta 900 600
 		fq limit 60 flow_limit 20 maxrate 20mbit
 		fq_codel limit 30 target 1ms interval 10ms ce_threshold 1ms
-		fq_pie limit 30 target 1ms tupdate 5ms ecn
+		fq_pie limit 30 flows 4 target 1ms tupdate 50ms ecn
 		gred setup vqs 2 default 1
 		hfsc default 1 | sc rate 8mbit ul rate 10mbit
 		hhf limit 30
@@ -31,9 +32,9 @@ disciplines() {
 	END
 }
 
+# traffic NETWORK SERVER
 traffic() {
-	together "sockets stream $far 10.0.$1.2 120000" "sockets stream $far fd00:$1::2 60000" \
-		"sockets scatter 10.0.$1.2" "sockets scatter fd00:$1::2"
+	together "sockets stream $far $2 40000" "sockets scatter 10.0.$1.2"
 }
 
 # attach NETWORK PLACE DISCIPLINE CLASS
@@ -50,14 +51,14 @@ attach() {
 		tc qdisc change dev "left$1" handle 1: gred limit 40000 min 5000 max 15000 avpkt 1000 \
 			burst 9 bandwidth 10mbit vq 1
 	fi
-	traffic "$1"
-	for object in qdisc class; do
-		tc -s -d $object show dev "left$1" >/dev/null
-	done
-	may_fail tc qdisc change dev "left$1" $2 handle 1: $3
-	may_fail tc qdisc replace dev "left$1" parent 1:1 pfifo
-	may_fail tc class delete dev "left$1" classid 1:2
-	sockets scatter "10.0.$1.2"
+	if [ "$1" = 1 ]; then traffic 1 fd00:1::2; else traffic 2 10.0.2.2; fi
+	may_fail tc -s -d -force -batch - <<-END
+		qdisc show dev left$1
+		class show dev left$1
+		qdisc change dev left$1 $2 handle 1: $3
+		qdisc replace dev left$1 parent 1:1 pfifo
+		class delete dev left$1 classid 1:2
+	END
 	tc qdisc delete dev "left$1" root
 }
 
@@ -70,45 +71,29 @@ at_the_root() {
 	for action in block release release_indefinite; do
 		tc qdisc change dev left1 root plug $action
 	done
-	traffic 1
+	traffic 1 10.0.1.2
 	tc qdisc replace dev left1 root teql0
 	ip link set teql0 up
 	ip address add 10.8.0.1/24 dev teql0
 	sockets scatter 10.8.0.2
-	traffic 1
+	traffic 1 10.0.1.2
 	tc qdisc delete dev left1 root
 }
 
 # veth is never busy, so only a shaper above makes a queue grow.
 behind_a_shaper() {
 	disciplines | while IFS='|' read -r discipline class; do
-		tc qdisc add dev left2 root handle 9: tbf rate 4mbit burst 4k limit 100k
+		tc qdisc add dev left2 root handle 9: tbf rate 600kbit burst 4k limit 100k
 		attach 2 "parent 9:1" "$discipline" "$class"
 	done
 }
 
-congestion() {
-	for control in $(sysctl -n net.ipv4.tcp_available_congestion_control); do
-		together "sockets stream $far 10.0.3.2 250000 $control" \
-			"sockets stream $far fd00:3::2 80000 $control" \
-			"sockets stream $far 10.0.1.2 400000 $control" \
-			"sockets stream /proc/self/ns/net 127.0.0.1 2000000 $control" \
-			"sockets stream /proc/self/ns/net ::1 900000 $control"
-	done
-}
-
-load ipv6 $(modules_like '^(sch|tcp)_')
+load ipv6 $(modules_like ^sch_)
 ip netns add far
 far=/run/netns/far
-together "join '' far 1" "join '' far 2" "join '' far 3"
+together "join '' far 1" "join '' far 2"
 sysctl -qw net.ipv4.tcp_ecn=1
 together at_the_root behind_a_shaper
-tc qdisc add dev left3 root netem delay 4ms 1ms loss 4% ecn
-tc -n far qdisc add dev right3 root netem delay 1ms loss 2%
-congestion
-tc qdisc replace dev left3 root netem delay 2ms loss 5%
-sysctl -qw net.ipv4.tcp_ecn=0
-congestion
 ip netns delete far
 sleep 3
 unload_all
