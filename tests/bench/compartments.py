@@ -184,7 +184,7 @@ def print_crossings(confined: dict[int, Measured]) -> None:
         "Call into a compartment, and return": ("nothing", (-1, "plain-nothing")),
         "Call out of one, and return": inside("call_out"),
         "Granted store, emulated": inside("store"),
-        "Rebind, more than a call; 3 pages each": ("rebind", (-1, "resident")),
+        "Rebind, more than a call; 2 pages each": ("rebind", (-1, "resident")),
         f"The same, with {GROWN_PAGES} more pages each": ("rebind-grown", (-1, "resident")),
     }
     rows = []
