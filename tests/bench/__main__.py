@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import credentials, guest, monitor, speed
+from bench import compartments, credentials, guest, monitor, speed
 from bench.table import Target, render
 from support.cache import BUILD
 
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "guest": guest.instructions,
     "credentials": credentials.cost,
     "monitor": monitor.crossings,
+    "compartments": compartments.costs,
 }
 
 
