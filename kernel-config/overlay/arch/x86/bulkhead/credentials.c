@@ -46,7 +46,8 @@ static bool add_page(void)
 	unsigned long address = (unsigned long)slot_address(nr_slots), flags;
 	struct page *page;
 
-	if (nr_slots == MAX_SLOTS || apply_to_page_range(&init_mm, address, PAGE_SIZE, make_table, NULL))
+	if (nr_slots == MAX_SLOTS ||
+	    apply_to_page_range(&init_mm, address, PAGE_SIZE, make_table, NULL))
 		return false;
 	page = alloc_page(GFP_KERNEL | __GFP_ZERO);
 	if (!page)
@@ -212,7 +213,8 @@ static const struct cred *find_own_creds(const struct task_struct *task)
 	unsigned long slot, limit = smp_load_acquire(&nr_slots);
 
 	for (slot = 0; slot < limit; slot++)
-		if (slot_address(slot)->binding.owner == task && !slot_address(slot)->binding.is_override)
+		if (slot_address(slot)->binding.owner == task &&
+		    !slot_address(slot)->binding.is_override)
 			return slot_address(slot);
 	return NULL;
 }

@@ -23,16 +23,11 @@
 
 #define pages_in(start, end)	PFN_UP((unsigned long)(end) - (unsigned long)(start))
 
-static const u8 *find_sequence_between(const void *start, const void *end)
-{
-	return find_sequence(start, end - start);
-}
-
 static bool image_is_clean(void)
 {
-	const u8 *sequence;
+	const u8 *sequence = find_sequence(__bulkhead_text_end,
+					   PFN_ALIGN(_etext) - (unsigned long)__bulkhead_text_end);
 
-	sequence = find_sequence_between(__bulkhead_text_end, (void *)PFN_ALIGN(_etext));
 	if (sequence)
 		pr_err("%pS holds %3ph; build with bulkhead-rewrite\n", sequence, sequence);
 	return !sequence;
@@ -135,7 +130,8 @@ static void set_types(void)
 	for_each_online_cpu(cpu) {
 		bulkhead_set_type((void *)bulkhead_cpus[cpu].idt.address, PAGE_SIZE, FRAME_MONITOR);
 		bulkhead_set_type((void *)bulkhead_cpus[cpu].gdt.address, PAGE_SIZE, FRAME_MONITOR);
-		bulkhead_set_type(&per_cpu(cpu_tss_rw, cpu), sizeof(struct tss_struct), FRAME_MONITOR);
+		bulkhead_set_type(&per_cpu(cpu_tss_rw, cpu), sizeof(struct tss_struct),
+				  FRAME_MONITOR);
 	}
 }
 
@@ -155,12 +151,6 @@ static void skip_leaf(struct table_walk *walk, u64 *entry, int table_type,
 static bool enter_table(struct table_walk *walk, unsigned long pfn, int type)
 {
 	return true;
-}
-
-static bool stays_executable(unsigned long address)
-{
-	return address >= (unsigned long)__bulkhead_boot_text_end &&
-	       address < (unsigned long)_etext;
 }
 
 static void adopt_leaf(struct table_walk *walk, u64 *entry, int table_type,
@@ -192,7 +182,7 @@ static void protect(void)
 {
 	struct table_walk tables = { adopt_table, skip_leaf };
 	struct table_walk leaves = { enter_table, adopt_leaf };
-	unsigned long address;
+	const char *page;
 
 	/* The first call to the monitor will close the keys again. */
 	wrmsrl(MSR_IA32_PKRS, BULKHEAD_PKRS_MONITOR);
@@ -206,8 +196,8 @@ static void protect(void)
 
 	/* From here on the gates lead to the monitor, and not to the boot text. */
 	WRITE_ONCE(bulkhead_locked, true);
-	for (address = (unsigned long)_text; !stays_executable(address); address += PAGE_SIZE)
-		*kernel_leaf(address) = 0;
+	for (page = _text; page < __bulkhead_boot_text_end; page += PAGE_SIZE)
+		*kernel_leaf((unsigned long)page) = 0;
 }
 
 static int lock_down_cpu(void *done)

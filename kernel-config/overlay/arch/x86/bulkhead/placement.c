@@ -59,7 +59,8 @@ static const Elf64_Shdr *section_at(struct loaded *loaded, const u8 *code)
 	const Elf64_Shdr *section;
 
 	for_each_section(section, loaded)
-		if (section->sh_flags & SHF_ALLOC && (Elf64_Addr)code - section->sh_addr < section->sh_size)
+		if (section->sh_flags & SHF_ALLOC &&
+		    (Elf64_Addr)code - section->sh_addr < section->sh_size)
 			return section;
 	return NULL;
 }
@@ -217,7 +218,8 @@ bool bulkhead_next_placement(struct bulkhead_placement *placement)
 	/* The allocator is first-fit, so this takes the place that the module had. */
 	if (placement->percpu_size)
 		*spacer = __alloc_reserved_percpu(placement->percpu_size,
-						  clamp_t(size_t, placement->percpu_align, 1, PAGE_SIZE));
+						  clamp_t(size_t, placement->percpu_align, 1,
+							  PAGE_SIZE));
 	WRITE_ONCE(module_offset, get_random_u32());
 	bulkhead_modules_moved++;
 	placement->rejected = false;
@@ -250,7 +252,8 @@ void bulkhead_name_place(const Elf64_Ehdr *elf, const u8 *code, char *buf, size_
 		for_each_row(symbol, table) {
 			Elf64_Addr offset = (Elf64_Addr)code - symbol->st_value;
 
-			if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && offset < symbol->st_size) {
+			if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC &&
+			    offset < symbol->st_size) {
 				scnprintf(buf + length, size - length, " (%s+%#llx)",
 					  names + symbol->st_name, offset);
 				return;

@@ -20,7 +20,8 @@ bool bulkhead_refuse_write(int gate, u64 rax, u32 ecx, u32 edx, unsigned long ip
 		return false;
 
 	if (gate == BULKHEAD_GATE_WRMSR)
-		bulkhead_call(BULKHEAD_REPORT, BULKHEAD_BAD_MSR, ecx, (u64)edx << 32 | (u32)rax, ip);
+		bulkhead_call(BULKHEAD_REPORT, BULKHEAD_BAD_MSR, ecx, (u64)edx << 32 | (u32)rax,
+			      ip);
 	else
 		bulkhead_call(BULKHEAD_REPORT, kinds[gate], 0, rax, ip);
 	return true;

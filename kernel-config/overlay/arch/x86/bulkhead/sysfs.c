@@ -37,7 +37,8 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	emit("table-updates", sum_over_cpus(cpu, bulkhead_cpus[cpu].updates));
 	for (gate = 0; gate < BULKHEAD_NR_GATES; gate++) {
 		length += sysfs_emit_at(buf, length, "gate-");
-		emit(gate_names[gate], sum_over_cpus(cpu, per_cpu(bulkhead_gate_counts, cpu)[gate]));
+		emit(gate_names[gate],
+		     sum_over_cpus(cpu, per_cpu(bulkhead_gate_counts, cpu)[gate]));
 	}
 	emit("deferred-nmis", sum_over_cpus(cpu, per_cpu(bulkhead_raised_nmis, cpu)));
 	emit("pool-tables", bulkhead_pool_size);

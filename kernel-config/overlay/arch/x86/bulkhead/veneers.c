@@ -88,7 +88,8 @@ bool bulkhead_route_branch(u8 *code, unsigned long site, int size)
 			return true;
 
 	for (slot = 0; slot < NR_VENEERS; slot++)
-		if (!targets[slot] && aim(code, site, size, (unsigned long)bulkhead_veneers[slot]) &&
+		if (!targets[slot] &&
+		    aim(code, site, size, (unsigned long)bulkhead_veneers[slot]) &&
 		    write_veneer(slot, target))
 			return true;
 

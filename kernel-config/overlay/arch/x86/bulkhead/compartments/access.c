@@ -71,7 +71,8 @@ static unsigned int ways_to_free(unsigned long address, const struct target *tar
 	struct page *page;
 
 	if (address < PAGE_OFFSET)
-		return target->access != OWN || bulkhead_is_private_percpu(address) ? FREE_PERCPU : 0;
+		return target->access != OWN || bulkhead_is_private_percpu(address) ?
+		       FREE_PERCPU : 0;
 
 	if (is_vmalloc_addr((void *)address)) {
 		page = kernel_leaf(address) ? vmalloc_to_page((void *)address) : NULL;
@@ -107,9 +108,11 @@ void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned lon
 	local_irq_save(flags);
 	target = this_cpu_ptr(&targets);
 	/* What free_percpu() takes is an offset. */
-	bulkhead_describe(domain, address + (address < PAGE_OFFSET ? per_cpu_offset(0) : 0), target);
-	if (target->access != OWN && (target->access != GRANTABLE ||
-				      !bulkhead_find_rule(domain->id, RULE_FREE, target->name, NULL)))
+	bulkhead_describe(domain, address + (address < PAGE_OFFSET ? per_cpu_offset(0) : 0),
+			  target);
+	if (target->access != OWN &&
+	    (target->access != GRANTABLE ||
+	     !bulkhead_find_rule(domain->id, RULE_FREE, target->name, NULL)))
 		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_FREE, address, 0, ip,
 			   "free %s", target->name);
 	if (!(ways_to_free(address, target) & kinds))
@@ -179,7 +182,8 @@ bool bulkhead_handle_store(struct pt_regs *regs, unsigned long address)
 		return true;
 
 	atomic_long_inc(&domain->stores);
-	if (!bulkhead_emulate_store(domain, regs, bulkhead_cpus[smp_processor_id()].store, address)) {
+	if (!bulkhead_emulate_store(domain, regs, bulkhead_cpus[smp_processor_id()].store,
+				    address)) {
 		bulkhead_check_store(domain, address, 1, regs->ip);
 		bulkhead_fatal_violation(domain, BULKHEAD_STORE, address, 0, regs->ip,
 					 "shared memory, by an instruction that cannot be emulated");

@@ -346,7 +346,9 @@ unsigned int bulkhead_find_service(const char *import)
 void bulkhead_serve(struct domain *domain, const struct rule *exit, struct gate_frame *frame,
 		    const void *stack_arguments)
 {
-	struct call call = { domain, frame, stack_arguments, exit->target, &services[exit->service] };
+	struct call call = {
+		domain, frame, stack_arguments, exit->target, &services[exit->service]
+	};
 
 	frame->ax = (unsigned long)call.service->serve(&call);
 }

@@ -38,8 +38,8 @@ static struct page *whole_page(unsigned long address)
 {
 	struct page *page;
 
-	if (!PAGE_ALIGNED(address) || address < PAGE_OFFSET || address >= (unsigned long)high_memory ||
-	    !virt_addr_valid(address))
+	if (!PAGE_ALIGNED(address) || address < PAGE_OFFSET ||
+	    address >= (unsigned long)high_memory || !virt_addr_valid(address))
 		return NULL;
 	page = virt_to_page(address);
 	if (PageSlab(page) || PageReserved(page) || PageCompound(page) || !page_count(page) ||
@@ -104,8 +104,8 @@ static void check_clauses(struct domain *domain, const struct rule *gate,
 		switch (clause->kind) {
 		case RULE_RANGE:
 			if (!is_in_range(clause, value))
-				bulkhead_violation(domain, BULKHEAD_BAD_ARGUMENT, clause->argument, value,
-						   frame->ip, gate->name);
+				bulkhead_violation(domain, BULKHEAD_BAD_ARGUMENT, clause->argument,
+						   value, frame->ip, gate->name);
 			break;
 		case RULE_WRITES:
 			if (value)
@@ -121,8 +121,8 @@ static void check_clauses(struct domain *domain, const struct rule *gate,
 			break;
 		case RULE_TAKE:
 			if (!take_page(domain, frame, clause->argument))
-				bulkhead_violation(domain, BULKHEAD_BAD_TRANSFER, value, 0, frame->ip,
-						   gate->name);
+				bulkhead_violation(domain, BULKHEAD_BAD_TRANSFER, value, 0,
+						   frame->ip, gate->name);
 			break;
 		case RULE_GIVE:
 			if (!give_page(domain, value))
@@ -192,15 +192,16 @@ void bulkhead_run_entry(struct entry_frame *entry)
 	stack = bulkhead_get_stack(domain);
 	bulkhead_stacks[stack].entry = entry;
 	top = first_frame(stack);
-	left = bulkhead_run(BULKHEAD_ENTER, caller->gate, top, caller, FRAME_WORDS + gate->argument);
+	left = bulkhead_run(BULKHEAD_ENTER, caller->gate, top, caller,
+			    FRAME_WORDS + gate->argument);
 
 	for (;;) {
 		BUG_ON(!left.frame);
 		bulkhead_raise_deferred_nmi();
 		private = (void *)(left.frame & ~REFUSED);
 		if ((unsigned long)private < stack_bottom(stack) || private > top)
-			bulkhead_fatal_violation(domain, BULKHEAD_BAD_RETURN, left.frame & ~REFUSED, 0,
-						 gate->target, gate->name);
+			bulkhead_fatal_violation(domain, BULKHEAD_BAD_RETURN, left.frame & ~REFUSED,
+						 0, gate->target, gate->name);
 		frame = *private;
 		frame.gate = left.gate;
 		if (frame.gate == BULKHEAD_RETURN_GATE)

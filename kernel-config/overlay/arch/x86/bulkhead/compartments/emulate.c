@@ -179,7 +179,8 @@ static u64 calculate(enum operation operation, int size, u64 value, u64 operand,
 	if (operation < ROL || operation > SAR) {
 		*eflags = (*eflags & ~ARITHMETIC_FLAGS) | (flags & ARITHMETIC_FLAGS);
 	} else if (operand & (size == 8 ? 63 : 31)) {
-		unsigned long set = operation < SHL ? X86_EFLAGS_CF | X86_EFLAGS_OF : ARITHMETIC_FLAGS;
+		unsigned long set = operation < SHL ? X86_EFLAGS_CF | X86_EFLAGS_OF :
+						      ARITHMETIC_FLAGS;
 
 		*eflags = (*eflags & ~set) | (flags & set);
 	}

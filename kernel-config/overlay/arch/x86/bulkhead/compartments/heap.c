@@ -52,7 +52,8 @@ static struct list_head *pages_for(struct domain *domain, size_t size)
 
 static struct page *new_page(struct domain *domain, size_t size, gfp_t gfp, int node)
 {
-	gfp_t unwanted = __GFP_COMP | __GFP_ZERO | __GFP_RECLAIMABLE | __GFP_MOVABLE | __GFP_HIGHMEM;
+	gfp_t unwanted = __GFP_COMP | __GFP_ZERO | __GFP_RECLAIMABLE | __GFP_MOVABLE |
+		__GFP_HIGHMEM;
 	struct page *page = alloc_pages_node(node, gfp & ~unwanted, 0);
 
 	if (!page)
@@ -175,8 +176,8 @@ bool bulkhead_heap_free(const void *object)
 	if (is_empty)
 		free_heap_page(page);
 	else if (!is_live)
-		bulkhead_log_violation(&bulkhead_compartments[owner], BULKHEAD_BAD_FREE, (u64)object,
-				       0, _RET_IP_, "an object that is not allocated");
+		bulkhead_log_violation(&bulkhead_compartments[owner], BULKHEAD_BAD_FREE,
+				       (u64)object, 0, _RET_IP_, "an object that is not allocated");
 	return true;
 }
 

@@ -156,8 +156,8 @@ static int register_gates(struct domain *domain, struct gate_table *table)
 		if (kind == RULE_EXIT && !row->target)
 			continue;
 		if (!rule)
-			bulkhead_log_violation(domain->compartment, BULKHEAD_BAD_GATE, row->target, 0,
-					       row->stub, name);
+			bulkhead_log_violation(domain->compartment, BULKHEAD_BAD_GATE, row->target,
+					       0, row->stub, name);
 		if (!rule || bulkhead_request(BULKHEAD_REGISTER, domain->id, rule - bulkhead_rules,
 					      row->target).error)
 			return refuse(domain->mod, "its policy does not allow the %s %s",

@@ -174,7 +174,8 @@ static bool parse_rule(struct parser *parser)
 		rule->service = rule->export ? bulkhead_find_service(rule->name) : 0;
 	}
 	if (kind == RULE_ENTRY)
-		return !kstrtou8(words[2], 10, &rule->argument) && rule->argument <= STACK_ARGUMENTS;
+		return !kstrtou8(words[2], 10, &rule->argument) &&
+		       rule->argument <= STACK_ARGUMENTS;
 	return kind != RULE_WRITE || parse_write(rule, words);
 }
 
@@ -261,7 +262,8 @@ static int load_policy(void)
 	if (!bulkhead_domains || !bulkhead_activations || bulkhead_reserve_stacks() ||
 	    bulkhead_init_targets())
 		return -ENOMEM;
-	bulkhead_holdings = bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_holdings));
+	bulkhead_holdings =
+		bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_holdings));
 	if (!bulkhead_holdings)
 		return -ENOMEM;
 

@@ -155,8 +155,8 @@ static bool describe_first_chunk(struct domain *domain, unsigned long address,
 			describe_static_percpu(offset, target);
 		} else if (offset - (unsigned long)domain->mod->percpu < domain->mod->percpu_size) {
 			target->access = OWN;
-			target->extent = (unsigned long)domain->mod->percpu + domain->mod->percpu_size -
-					 offset;
+			target->extent = domain->mod->percpu_size -
+					 (offset - (unsigned long)domain->mod->percpu);
 		} else if (offset < allocations) {
 			refuse(target, NOT_GRANTABLE, "percpu:another-module");
 		} else {
@@ -213,7 +213,8 @@ static void describe_page(unsigned long address, struct page *page, struct targe
 	if (folio_test_slab(folio))
 		describe_slab(address, folio_slab(folio), target);
 	else if (bulkhead_area_of(page) ||
-		 (PageReserved(page) && physical >= __pa_symbol(_text) && physical < __pa_symbol(_end)))
+		 (PageReserved(page) && physical >= __pa_symbol(_text) &&
+		  physical < __pa_symbol(_end)))
 		refuse(target, NOT_GRANTABLE, "alias");
 	/* Only the first page of a plain high-order allocation has a count. */
 	else if (!folio_ref_count(folio) && is_free_buddy_page(page))
@@ -240,7 +241,8 @@ static void describe_memmap(struct domain *domain, unsigned long address, struct
 /* The memory map has large pages, which kernel_leaf() does not look into. */
 static bool is_memmap(unsigned long address)
 {
-	return address >= VMEMMAP_START && pfn_valid((address - VMEMMAP_START) / sizeof(struct page));
+	return address >= VMEMMAP_START &&
+	       pfn_valid((address - VMEMMAP_START) / sizeof(struct page));
 }
 
 void bulkhead_describe(struct domain *domain, unsigned long address, struct target *target)

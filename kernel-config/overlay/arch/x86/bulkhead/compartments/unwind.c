@@ -15,7 +15,8 @@ static struct private_stack *stack_of(struct task_struct *task, unsigned long ad
 {
 	unsigned int stack = stack_at(address);
 
-	if (!stack || address < stack_bottom(stack) || READ_ONCE(bulkhead_stacks[stack].task) != task)
+	if (!stack || address < stack_bottom(stack) ||
+	    READ_ONCE(bulkhead_stacks[stack].task) != task)
 		return NULL;
 	return &bulkhead_stacks[stack];
 }

@@ -50,7 +50,8 @@ static int choose_key(struct compartment *wanting)
 
 		if (!holder)
 			return key;
-		score = READ_ONCE(holder->last_entered) | (u64)(holder->group == wanting->group) << 62;
+		score = READ_ONCE(holder->last_entered) |
+			(u64)(holder->group == wanting->group) << 62;
 		if (arch_atomic_read(&holder->binding) == key && score < best_score) {
 			best_score = score;
 			best = key;
@@ -85,7 +86,8 @@ void monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment)
 	u64 seen;
 
 	while (binding == BULKHEAD_KEY_PARKED ||
-	       !arch_atomic_try_cmpxchg(&compartment->binding, &binding, binding + BINDING_ONE_CPU)) {
+	       !arch_atomic_try_cmpxchg(&compartment->binding, &binding,
+					binding + BINDING_ONE_CPU)) {
 		if (binding != BULKHEAD_KEY_PARKED)
 			continue;
 		lock(&monitor_lock);
@@ -136,7 +138,8 @@ bool monitor_protect_frame(u64 *leaf, int type, int key)
 	u64 *alias = pfn < bulkhead_nr_frames ? monitor_direct_leaf(pfn) : NULL;
 	u64 word = (leaf == alias ? 1 : 2) * FRAME_ONE_MAPPING;
 
-	if (!alias || owner_of(pfn) || arch_cmpxchg(&bulkhead_frames[pfn], word, word | type) != word)
+	if (!alias || owner_of(pfn) ||
+	    arch_cmpxchg(&bulkhead_frames[pfn], word, word | type) != word)
 		return false;
 	set_key(leaf, key);
 	set_key(alias, key);
@@ -152,7 +155,8 @@ static bool claim_page(u32 id, unsigned long address)
 
 	if (!pfn || pfn >= bulkhead_nr_frames || frame_type(pfn) != FRAME_PLAIN || owner_of(pfn))
 		return false;
-	if (compartment->is_sealed && !monitor_protect_frame(leaf, FRAME_SEALED, key_of(compartment)))
+	if (compartment->is_sealed &&
+	    !monitor_protect_frame(leaf, FRAME_SEALED, key_of(compartment)))
 		return false;
 
 	bulkhead_holdings[pfn].next = compartment->first_frame;

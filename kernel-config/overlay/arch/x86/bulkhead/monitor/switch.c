@@ -84,7 +84,9 @@ static struct rule *registered(u64 gate, enum rule_kind kind)
 {
 	struct rule *rule = &bulkhead_rules[gate];
 
-	return gate < bulkhead_nr_rules && rule->kind == kind && READ_ONCE(rule->target) ? rule : NULL;
+	if (gate >= bulkhead_nr_rules || rule->kind != kind || !READ_ONCE(rule->target))
+		return NULL;
+	return rule;
 }
 
 static bool start_running(u64 stack, int state)
@@ -120,13 +122,18 @@ static struct bulkhead_reply stop(struct monitor_cpu *cpu, int state, long error
 	return reply;
 }
 
+static struct bulkhead_reply failure(long error)
+{
+	return (struct bulkhead_reply){ error };
+}
+
 struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame, u64 core_sp)
 {
 	struct rule *entry = registered(gate, RULE_ENTRY);
 	unsigned int stack = stack_at(frame);
 
 	if (!entry || !start_running(stack, IDLE))
-		return (struct bulkhead_reply){ monitor_refuse(cpu, BULKHEAD_BAD_GATE, frame, gate) };
+		return failure(monitor_refuse(cpu, BULKHEAD_BAD_GATE, frame, gate));
 
 	bulkhead_activations[stack].compartment = entry->compartment;
 	bulkhead_activations[stack].return_frame = frame;
@@ -169,7 +176,7 @@ struct bulkhead_reply monitor_suspend(struct monitor_cpu *cpu, u64 ip, u64 error
 struct bulkhead_reply monitor_resume(struct monitor_cpu *cpu, u64 stack, u64 core_sp)
 {
 	if (!start_running(stack, core_sp ? CALLING_OUT : TRAPPED))
-		return (struct bulkhead_reply){ monitor_refuse(cpu, BULKHEAD_BAD_RETURN, core_sp, stack) };
+		return failure(monitor_refuse(cpu, BULKHEAD_BAD_RETURN, core_sp, stack));
 
 	if (core_sp)
 		bulkhead_activations[stack].core_sp = core_sp;
