@@ -146,12 +146,6 @@ static void start_echo(int count)
 	switches(2);
 }
 
-/* What earlier work left to be freed after a grace period would be counted as ours. */
-static void settle(int count)
-{
-	sleep(1);
-}
-
 static void make_file(const char *name)
 {
 	char directory[sizeof(DEEP_PATH)] = "";
@@ -161,7 +155,6 @@ static void make_file(const char *name)
 			mkdir(directory, 0755);
 	close(must(creat(name, 0644), name));
 	path = name;
-	settle(0);
 }
 
 static void make_path(int count)
@@ -197,7 +190,6 @@ static void accesses(int count)
 /* Nothing is mounted on /dev yet. */
 static void open_zeros(int count)
 {
-	settle(0);
 	if (zeros)
 		return;
 	must(mknod("/zero", S_IFCHR | 0444, makedev(1, 5)), "mknod");
@@ -239,7 +231,7 @@ static const struct operation {
 	{ "deep stat",		make_deep_path,		stats,		2000 },
 	{ "deep open",		make_deep_path,		opens,		2000 },
 	{ "access",		make_path,		accesses,	500 },
-	{ "setuid",		settle,			setuids,	500 },
+	{ "setuid",		nothing,		setuids,	500 },
 };
 
 /* Shared, so that a fork does not make the next reading fault. */
@@ -272,6 +264,8 @@ static void measure(const struct operation *operation, int status)
 
 	map(AREA, GIB, MAP_PRIVATE | MAP_FIXED);
 	operation->prepare(operation->count);
+	/* A process that has gone has its credentials unbound a grace period later. */
+	usleep(200000);
 
 	read_status(status, readings->before);
 	ticks = __rdtsc();
