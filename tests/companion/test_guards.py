@@ -127,6 +127,10 @@ def attack(test: SelfTest, record: Record) -> None:
     record.seen["yama afterwards"] = fields(test.guest, "guards yama")
 
 
+def leave(test: SelfTest, record: Record) -> None:
+    (record.trials["exit"],) = test.run_through("guards attempt 'swap-borrowed cred' exit")
+
+
 def alter(test: SelfTest, record: Record) -> None:
     test.guest.check(f"guards audit 3 '{SHORT}'; guards audit 1 '{LONG}'")
     record.journals["before"] = copy_journal(test.guest)
@@ -145,7 +149,7 @@ def flood(test: SelfTest, record: Record) -> None:
 
 # The kernel's command line, the state that it then reports, and the steps.
 BOOTS = {
-    "protected": ("yama.ptrace_scope=1", "protected", (work, attack, alter)),
+    "protected": ("yama.ptrace_scope=1", "protected", (work, attack, leave, alter)),
     "control": (
         "yama.ptrace_scope=1 bulkhead.weaken=credentials,constants",
         "weakened (credentials,constants)",
@@ -246,6 +250,12 @@ def test_swapped_credentials_give_nothing(record, source, pointer, then):
     assert (powers(control), control.violations) == (SWAPS[pointer, then], [])
     if then == "setuid":
         assert (trial.fields["setuid"], control.fields["setuid"]) == ("EPERM", "ok")
+
+
+def test_a_borrower_that_exits_at_once_leaves_the_owner_its_credentials(record):
+    trial = record("protected").trials["exit"]
+    assert logged(trial) == [("credentials", trial["cred"], trial["planted"])]
+    assert trial["parent-uid"] == 0
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -45,6 +45,7 @@ void attempt(char **arguments)
 {
 	const char *request = arguments[0], *next = arguments[1];
 	pid_t target = strcmp(next, "trace") ? 0 : start_target();
+	long before = status("\nviolations:");
 	pid_t child = must(fork());
 	char text[1024];
 	int file;
@@ -60,6 +61,9 @@ void attempt(char **arguments)
 	reap(child);
 	if (target)
 		end_target(target);
+	/* Its credentials are dropped a grace period later. */
+	for (int i = 0; !strcmp(next, "exit") && i < 600 && status("\nviolations:") == before; i++)
+		usleep(50000);
 
 	file = must(open(SELFTEST "result", O_RDONLY));
 	fwrite(text, 1, must(read(file, text, sizeof(text))), stdout);
