@@ -9,14 +9,14 @@
 #include "compartments.h"
 
 /* The stack may be deep already. Interrupts are off while it is in use. */
-static DEFINE_PER_CPU(struct target, targets);
+static DEFINE_PER_CPU(struct target, scratch_target);
 
 /* Returns, with interrupts still off, if the module may go on all the same. */
 static __printf(7, 8) void lacks_rule(struct domain *domain, bool may_learn,
 				      enum bulkhead_violation kind, u64 address, u64 value,
 				      unsigned long ip, const char *format, ...)
 {
-	char *rule = this_cpu_ptr(&targets)->rule;
+	char *rule = this_cpu_ptr(&scratch_target)->rule;
 	va_list args;
 
 	va_start(args, format);
@@ -48,7 +48,7 @@ void bulkhead_check_store(struct domain *domain, unsigned long address, size_t s
 	size_t part;
 
 	local_irq_save(flags);
-	target = this_cpu_ptr(&targets);
+	target = this_cpu_ptr(&scratch_target);
 	for (; size; address += part, size -= part) {
 		bulkhead_describe(domain, address, target);
 		part = min(size, target->extent);
@@ -106,7 +106,7 @@ void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned lon
 		return;
 
 	local_irq_save(flags);
-	target = this_cpu_ptr(&targets);
+	target = this_cpu_ptr(&scratch_target);
 	/* What free_percpu() takes is an offset. */
 	bulkhead_describe(domain, address + (address < PAGE_OFFSET ? per_cpu_offset(0) : 0),
 			  target);
@@ -146,7 +146,7 @@ const struct rule *bulkhead_check_call(struct domain *domain, unsigned long func
 		return &bulkhead_rules[(u32)last];
 
 	local_irq_save(flags);
-	target = this_cpu_ptr(&targets);
+	target = this_cpu_ptr(&scratch_target);
 	bulkhead_describe_function(function, target);
 	rule = find_exit(domain, function);
 	if (!rule && target->access == GRANTABLE)
