@@ -18,8 +18,7 @@ class Records:
     def __init__(self, guest: Guest) -> None:
         self.guest = guest
         listing = run("nm", "--print-size", companion.vmlinux())
-        # Per-CPU variables have low addresses, and one of them is called `targets` too.
-        self._symbols = [line.split() for line in listing.splitlines() if line.startswith("ffff")]
+        self._symbols = [line.split() for line in listing.splitlines()]
         self._slide = int(guest.check("grep -m 1 ' _text$' /proc/kallsyms").split()[0], 16)
         self._slide -= int(self._symbol("_text")[0], 16)
         code = re.search(r"(\w+)-\w+ : Kernel code", guest.check("cat /proc/iomem"))
