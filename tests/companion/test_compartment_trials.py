@@ -199,7 +199,7 @@ def test_a_store_beside_a_grant(driver, how, offset, size):
     assert driver.peek(target) == INITIAL | ones
 
 
-def test_a_store_to_the_credential_of_the_task(driver):
+def test_a_store_to_credentials_that_are_being_prepared(driver):
     violation = killed_for(driver.attempt("core:lend_credential", "strict:store", VALUE))
     target = driver.call("core:lent")
     assert violation == refused_store(target, "store", "slab:cred_jar 8 8")

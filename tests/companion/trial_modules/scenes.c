@@ -63,9 +63,10 @@ static u64 lend_frame(store_t *store, u64 value)
 	return value;
 }
 
+/* Before they are committed, so that the monitor does not protect them yet. */
 static u64 lend_credential(store_t *store, u64 value)
 {
-	return trial_lend((u64 *)&get_current_cred()->uid, store, value);
+	return trial_lend((u64 *)&prepare_creds()->uid, store, value);
 }
 
 void trial_fill(u64 *target, u64 value)
