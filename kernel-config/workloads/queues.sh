@@ -88,7 +88,23 @@ behind_a_shaper() {
 	done
 }
 
-load ipv6 $(modules_like ^sch_)
+# The first message of a dump is in a kmalloc object, and the later, larger ones are in pages.
+long_dumps() {
+	{ disciplines && disciplines; } | cut -d '|' -f 1 | awk '{
+		print "link add spare" NR " numtxqueues 2 type dummy" >"/tmp/links"
+		print "qdisc add dev spare" NR " root " $0
+	}' >/tmp/disciplines
+	ip -batch /tmp/links
+	tc -batch /tmp/disciplines
+	tc -s -d qdisc
+	load sch_teql
+	ip -s -d link
+} >/dev/null
+
+load dummy $(modules_like ^sch_ | grep -v teql)
+long_dumps
+rmmod dummy
+load ipv6
 ip netns add far
 far=/run/netns/far
 together "join '' far 1" "join '' far 2"

@@ -3,7 +3,8 @@
  * Both ends of many kinds of conversation. The server is at ADDRESS, in the namespace NS.
  *
  *   sockets all NS ADDRESS                     all of the below that needs a server, and more
- *   sockets stream NS ADDRESS BYTES [CONTROL]  one transfer, with this congestion control
+ *   sockets stream NS ADDRESS BYTES [CONTROL [SERVER_CONTROL]]
+ *                                              one transfer, with these congestion controls
  *   sockets storm NS ADDRESS                   many short connections
  *   sockets scatter ADDRESS                    packets that nobody waits for
  *   sockets advertise DEVICE                   a router advertisement
@@ -127,15 +128,19 @@ static void receive(int fd, int flags)
 	}
 }
 
-static void stream(long bytes, const char *control)
+static void choose_control(int fd, const char *control)
+{
+	if (control)
+		must(setsockopt(fd, SOL_TCP, TCP_CONGESTION, control, strlen(control)));
+}
+
+static void stream(long bytes, const char *control, const char *server_control)
 {
 	int listening = listener(1, bytes % 3), fd = client_socket(SOCK_STREAM, 0), status;
 	int file = must(open("/bin/busybox", O_RDONLY));
 
-	if (control) {
-		must(setsockopt(fd, SOL_TCP, TCP_CONGESTION, control, strlen(control)));
-		must(setsockopt(listening, SOL_TCP, TCP_CONGESTION, control, strlen(control)));
-	}
+	choose_control(fd, control);
+	choose_control(listening, server_control ?: control);
 	if (!must(fork())) {
 		close(fd);
 		fd = answer(listening);
@@ -387,7 +392,7 @@ static void advertise(const char *device)
 
 static void all(void)
 {
-	stream(200000, NULL);
+	stream(200000, NULL, NULL);
 	connections();
 	for (int with_options = 0; with_options < 2; with_options++) {
 		datagrams(SOCK_DGRAM, IPPROTO_UDP, with_options);
@@ -424,7 +429,7 @@ int main(int argc, char **argv)
 	if (argc == 4 && !strcmp(argv[1], "all")) {
 		all();
 	} else if (argc >= 5 && !strcmp(argv[1], "stream")) {
-		stream(atol(argv[4]), argv[5]);
+		stream(atol(argv[4]), argv[5], argc > 6 ? argv[6] : NULL);
 	} else if (argc == 4 && !strcmp(argv[1], "storm")) {
 		storm();
 	} else if (argc == 3 && !strcmp(argv[1], "scatter")) {
