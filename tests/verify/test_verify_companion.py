@@ -70,11 +70,12 @@ def test_sequences_planted_in_the_monitor_are_removed_within_it(verify):
 def test_exports_lie_where_predicted():
     host, predicted = Host(load(companion.vmlinux().read_bytes())), {}
     exporters = ["crc32c_generic"]  # which libcrc32c asks for by name, and not by a symbol
-    for path in companion.modules().rglob("*.ko"):
+    tree = companion.unconfined_modules()  # a confined module exports its stubs
+    for path in tree.rglob("*.ko"):
         if exports := read_linkage(unwrap(path.read_bytes()).elf, host).exports:
             predicted |= {name: at for name, at in exports.items() if at != UNKNOWN_OFFSET}
-            exporters.append(path.stem)
-    with companion.boot(modules=exporters) as guest:
+            exporters.append(path.stem.replace("-", "_"))
+    with companion.boot(modules=exporters, tree=tree, policy=None) as guest:
         guest.check(f"load {' '.join(exporters)}")
         lines = guest.check("grep ']$' /proc/kallsyms").splitlines()
     actual = {(name, int(address, 16) % 4096) for address, _, name, _ in map(str.split, lines)}

@@ -85,8 +85,11 @@ class Guest:
         raise LostGuest(f"the guest {fate} during {activity}\n{self._console_tail()}")
 
     def _console_tail(self) -> str:
-        lines = self.console().splitlines()[-_TAIL_LINES:]
-        return "\n".join(["The console ends with:", *(f"  {line}" for line in lines)])
+        lines = self.console().splitlines()
+        # A long backtrace must not push out the reason for it.
+        panics = (index for index, line in enumerate(lines) if "Kernel panic" in line)
+        start = min(max(len(lines) - _TAIL_LINES, 0), next(panics, len(lines)))
+        return "\n".join(["The console ends with:", *(f"  {line}" for line in lines[start:])])
 
 
 @contextmanager
