@@ -5,11 +5,12 @@ import struct
 
 import pytest
 
-from bulkhead_verify.live import companion, protection, report
+from bulkhead_verify.live import protection, report
 from bulkhead_verify.live.judge import beside_monitor
 from bulkhead_verify.live.memory import Memory
 from bulkhead_verify.live.results import Boot, BootTest, Finding, LiveAudit, MonitorStatus
 from bulkhead_verify.live.survey import Survey
+from bulkhead_verify.monitor_writes import WRITES
 from bulkhead_verify.sequences import PROFILES
 from support.cache import CHECKOUT
 from support.process import run
@@ -285,13 +286,13 @@ def test_the_monitors_writes_are_those_of_its_header(tmp_path):
     run("gcc", "-c", "-I", CHECKOUT / "gate-stubs", "w.S", cwd=tmp_path)
     run("objcopy", "-O", "binary", "--only-section=.text", "w.o", "w", cwd=tmp_path)
     code = (tmp_path / "w").read_bytes()
-    assert code == b"".join(companion.WRITES)
+    assert code == b"".join(WRITES)
     assert [(f.status, f.gate, f.in_monitor) for f in judged(code)] == [
         ("gate", "monitor", True)
     ] * 7
 
 
-@pytest.mark.parametrize("write", companion.WRITES, ids=range(7))
+@pytest.mark.parametrize("write", WRITES, ids=range(7))
 def test_a_write_is_open_if_changed_or_outside_the_monitor(write):
     (outside,) = judged(write, text=range(0))
     assert (outside.status, outside.in_monitor) == ("open", False)
@@ -306,8 +307,8 @@ def test_a_running_monitor_voids_the_allow_list():
 
 
 def test_a_monitor_holds_at_most_twelve_sequences(machine):
-    assert machine.audit(judged(companion.WRITES[0] * 12)).breaches == ()
-    (breach,) = machine.audit(judged(companion.WRITES[0] * 13)).breaches
+    assert machine.audit(judged(WRITES[0] * 12)).breaches == ()
+    (breach,) = machine.audit(judged(WRITES[0] * 13)).breaches
     assert "13 sequences" in breach.problem
 
 

@@ -17,6 +17,7 @@ from bulkhead_verify.check.patching import Text
 from bulkhead_verify.check.placement import slid_fields, symbol_values
 from bulkhead_verify.check.program import Program
 from bulkhead_verify.check.verdict import Difference
+from bulkhead_verify.monitor_writes import WRITE_MARK, WRITES
 
 # What each gate does for its caller.
 GATE_INSTRUCTIONS = {
@@ -32,18 +33,6 @@ GATE_INSTRUCTIONS = {
 }
 GLOBAL_IMPORT = 0x10  # st_info
 
-# From gate-stubs/monitor.h, version 1. Each follows the mark.
-_WRITE_MARK = bytes.fromhex("0f1f80 424b4d01")
-_HALT = "eb04 fa f4 ebfc"
-_WRITES = (
-    f"0f30 81f1e1060000 09c1 7502 {_HALT}",
-    f"0f30 81f1e1060000 89c2 83e23c 83f22c 09d1 7502 {_HALT}",
-    f"0f30 81f9e1060000 7402 {_HALT}",
-    f"0f22c0 480fbae010 7302 {_HALT}",
-    "0f22d0",
-    "0f22d8",
-    f"0f22e0 480fbae014 7317 480fbae015 7310 480fbae018 7309 480fbae00d 7202 {_HALT}",
-)
 _BOUNDS = ("__bulkhead_text_start", "__bulkhead_text_room", "__bulkhead_text_end")
 _VENEERS_SIZE = 64 << 10
 
@@ -112,11 +101,11 @@ def writes(text: Text) -> dict[int, range]:
     code, fields = program.read(monitor.text.start, len(monitor.text)), slid_fields(program.elf)
     slid = np.concatenate([fields.wide, fields.wide + 4, fields.inverse, fields.narrow])
     slid += program.placement.slide
-    for write in (_WRITE_MARK + bytes.fromhex(rest) for rest in _WRITES):
+    for write in WRITES:
         if code.count(write) != 1:
             continue
         start = monitor.text.start + code.index(write)
-        address, stop = start + len(_WRITE_MARK), start + len(write)
+        address, stop = start + len(WRITE_MARK), start + len(write)
         is_altered = text.patches_over(start, stop) or ((slid > start - 4) & (slid < stop)).any()
         if not is_altered and all(
             mark.table == tables.EXCEPTIONS

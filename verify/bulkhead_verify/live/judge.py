@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bulkhead_verify.guest import Guest
-from bulkhead_verify.live import companion, protection
+from bulkhead_verify.live import protection
 from bulkhead_verify.live.memory import Memory, Sequence
 from bulkhead_verify.live.places import REAL_MODE_BLOB, Place, Places
 from bulkhead_verify.live.results import Finding, LiveAudit
 from bulkhead_verify.live.subject import Subject
+from bulkhead_verify.monitor_writes import WRITE_MARK, WRITES
 from bulkhead_verify.sequences import patterns_of
 
 Prediction = Mapping[str, Any]
@@ -59,7 +60,7 @@ def judge(guest: Guest, subject: Subject, memory: Memory, static: StaticAudit) -
 def beside_monitor(finding: Finding, found: Sequence, text: range, is_on: bool) -> Finding:
     """A running monitor leaves no excuse for any sequence but its own checked writes."""
     inside = found.address in text
-    writes = (Gate(code, len(companion.WRITE_MARK)) for code in companion.WRITES)
+    writes = (Gate(code, len(WRITE_MARK)) for code in WRITES)
     if inside and any(_is_in(write, found) for write in writes):
         finding = replace(finding, kind="intended", status="gate", gate="monitor", reason=None)
     elif is_on:
