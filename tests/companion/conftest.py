@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("support.selftest")
+pytest.register_assert_rewrite("support.selftest", "support.subjects")
