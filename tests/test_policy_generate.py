@@ -241,3 +241,14 @@ def test_the_wrong_files_get_one_line():
     ]:
         assert complaint in error_line("policy", *words)
     assert not Path("x").exists()
+
+
+def test_compile_refuses_the_offsets_of_another_build(sample):
+    old = bind("write slab:b sk_buff.len").read_text()
+    build(sample, "-DNEWER")
+    path = bind("write slab:b sk_buff.len")
+    assert "write slab:b 72 4" in compiled()
+    path.write_text(old)
+    assert f"{path}: it is for another build than confined/sample.ko" in error_line(*COMPILE)
+    run("objcopy", "--remove-section=.note.bulkhead", "confined/sample.ko")
+    assert "does not say which build" in error_line(*COMPILE)

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from .errors import InputError
 from .findings import Confinement, Edit, Settings
@@ -55,25 +57,41 @@ def add_note(
 
 def recorded_edits(file: Elf) -> list[Edit]:
     """The edits that earlier rewrites noted."""
+    with _reading():
+        return [
+            Edit(strategy, name, int(offset), int(length), "", 0)
+            for record in _records(file)
+            for name, strategies in record["edits"].items()
+            for strategy, places in strategies.items()
+            for offset, length in places
+        ]
+
+
+def confined_build(file: Elf) -> str | None:
+    """The hash that the module had when it was confined."""
+    with _reading():
+        return next((r["policy"]["module_sha256"] for r in _records(file) if "policy" in r), None)
+
+
+def _records(file: Elf) -> Iterator[Any]:
     section = file.find(SECTION)
-    content, edits = file.content(section) if section else b"", []
+    content = file.content(section) if section else b""
+    while content:
+        owner_size, size, _ = _HEADER.unpack_from(content)
+        start = _HEADER.size + owner_size + -owner_size % 4
+        record = json.loads(content[start : start + size])
+        if record["version"] > VERSION:
+            raise InputError(f"{SECTION} is of a later version; upgrade bulkhead-rewrite")
+        yield record
+        content = content[start + size + -size % 4 :]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        while content:
-            owner_size, size, _ = _HEADER.unpack_from(content)
-            start = _HEADER.size + owner_size + -owner_size % 4
-            record = json.loads(content[start : start + size])
-            if record["version"] > VERSION:
-                raise InputError(f"{SECTION} is of a later version; upgrade bulkhead-rewrite")
-            edits += [
-                Edit(strategy, name, int(offset), int(length), "", 0)
-                for name, strategies in record["edits"].items()
-                for strategy, places in strategies.items()
-                for offset, length in places
-            ]
-            content = content[start + size + -size % 4 :]
+        yield
     except (struct.error, ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{SECTION} is damaged; rewrite the original again") from None
-    return edits
 
 
 def _padded(data: bytes) -> bytes:

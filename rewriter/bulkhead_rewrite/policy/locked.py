@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 
+from .. import note
 from ..confine.gate_table import Kind, read_gates
 from ..errors import InputError
 from ..inputs import blaming
@@ -29,6 +30,7 @@ def compile_policies(policies: Mapping[str, Policy], modules: Mapping[str, Modul
         digest = hashlib.sha256(modules[name].file.data).hexdigest()
         lines.append(f"module {name} {digest} {group} {policy.action} {policy.sealed:d}")
         lines += _gates(policy, modules[name])
+        _check_build(policy, modules[name])
         lines += _grants(policy)
     return "\n".join(lines) + "\n"
 
@@ -66,6 +68,16 @@ def _gates(policy: Policy, module: Module) -> Iterator[str]:
             if gate.clauses and (kind, name) not in present:
                 problem = f"{module.path} has no gate to check {name} at; confine it again"
                 raise policy.error(gate, problem)
+
+
+def _check_build(policy: Policy, module: Module) -> None:
+    """The offsets of one build would grant other fields in the next."""
+    with blaming(module.path):
+        if not (build := note.confined_build(module.file)):
+            raise InputError(f"{note.SECTION} does not say which build it is; confine it again")
+    if build != policy.sha256:
+        problem = f"it is for another build than {module.path}; bind and confine the same one"
+        raise InputError(problem, policy.path)
 
 
 def _grants(policy: Policy) -> Iterator[str]:
