@@ -252,3 +252,17 @@ def test_compile_refuses_the_offsets_of_another_build(sample):
     assert f"{path}: it is for another build than confined/sample.ko" in error_line(*COMPILE)
     run("objcopy", "--remove-section=.note.bulkhead", "confined/sample.ko")
     assert "does not say which build" in error_line(*COMPILE)
+
+
+def test_a_namesake_does_not_lend_its_prototype(sample):
+    Path("second.c").write_text(
+        "static long sample_send(long a, long b, long c, long d, long e, long f, long queue)"
+        "{ return queue; } void *second = sample_send;"
+    )
+    parts = build("sample.o", btf=False), build("b.o", source=Path("second.c"), btf=False)
+    run("ld", "-r", *parts, "-o", sample)
+    run("pahole", "-J", sample)
+    bind()
+    assert "entry sample_send#2 8" in compiled()
+    store("entry sample_send#2\nrange queue 0 1")
+    assert "several functions have this name" in error_line(*GENERATE, "--from", "stored")

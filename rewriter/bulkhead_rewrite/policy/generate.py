@@ -1,6 +1,7 @@
 """Binding a policy to a module: its boundary and hash, and whatever a stored policy adds."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ from .prototypes import Prototype, prototype
 # Copying a word too many costs little, and one too few gives the function a wrong argument.
 UNKNOWN_STACK_WORDS = 8
 _MOST_PLACES = 4
+_UNKNOWN = "BTF has no prototype"
+_AMBIGUOUS = "several functions have this name, and BTF does not tell them apart"
 _HOW = {"export": "exported", "init": "runs at load", "exit": "runs at unload"}
 
 
@@ -50,14 +53,16 @@ def bind(module: Module, types: Btf, stored: Policy) -> Policy:
     boundary = find_boundary(module.file.data)
     _check_nothing_is_lost(stored, boundary, types)
     members = callbacks.members(module.file, boundary, types)
-    aliases = _aliases(module.file)
+    aliases, namesakes = _aliases(module.file), _namesakes(module.file)
     entries = {}
     for entry in boundary.entries:
         function = entry.name.partition("#")[0]
         names = [function, *aliases.get(function, ())]
         name = next((name for name in names if types.prototypes(name)), function)
         found = [prototype(types, function, each) for each in types.prototypes(name)]
-        entries[entry.name] = _entry(entry, found, members, stored)
+        # pahole describes one function of each name, and does not say which.
+        is_ambiguous = namesakes[name] > max(len(found), 1)
+        entries[entry.name] = _entry(entry, found, is_ambiguous, members, stored)
     inline = {
         name: stored.inline.get(name, Named(name))
         for name in boundary.imports
@@ -96,12 +101,22 @@ def _aliases(file: elf.Elf) -> dict[str, list[str]]:
     return {name: names for names in by_place.values() for name in names}
 
 
+def _namesakes(file: elf.Elf) -> Counter[str]:
+    (functions,) = (file.symbols["info"] & 15 == elf.STT_FUNC).nonzero()
+    return Counter(map(file.symbol_name, functions.tolist()))
+
+
 def _entry(
-    entry: Entry, found: list[Prototype], members: Mapping[tuple[str, int], str], stored: Policy
+    entry: Entry,
+    found: list[Prototype],
+    is_ambiguous: bool,
+    members: Mapping[tuple[str, int], str],
+    stored: Policy,
 ) -> Gate:
     gate = stored.entries.get(entry.name, Gate(entry.name))
-    unknown = UNKNOWN_STACK_WORDS if gate.stack_words is None else 0
-    words = max(gate.stack_words or 0, max((each.stack_words for each in found), default=unknown))
+    certain = [] if is_ambiguous else found
+    unknown = UNKNOWN_STACK_WORDS if gate.stack_words is None and not certain else 0
+    words = max(gate.stack_words or 0, unknown, *(each.stack_words for each in found))
     if words > MOST_STACK_WORDS:
         raise InputError(
             f"{entry.name} takes {words} words on the stack, and a gate copies at most "
@@ -110,12 +125,12 @@ def _entry(
     places = list(dict.fromkeys(_places(entry, members)))
     if len(places) > _MOST_PLACES:
         places[_MOST_PLACES - 1 :] = [f"and {len(places) - _MOST_PLACES + 1} more"]
-    notes = (*(sorted({each.text for each in found}) or ["BTF has no prototype"]), *places)
+    texts = sorted({each.text for each in certain}) or [_AMBIGUOUS if is_ambiguous else _UNKNOWN]
     return replace(
         gate,
-        clauses=tuple(_entry_clause(clause, found, stored) for clause in gate.clauses),
-        stack_words=words if words or not found else None,
-        remarks=replace(gate.remarks, notes=notes),
+        clauses=tuple(_entry_clause(clause, certain, texts[0], stored) for clause in gate.clauses),
+        stack_words=words if words or not certain else None,
+        remarks=replace(gate.remarks, notes=(*texts, *places)),
     )
 
 
@@ -131,7 +146,7 @@ def _places(entry: Entry, members: Mapping[tuple[str, int], str]) -> Iterator[st
             yield f"in {taken.symbol}+{taken.offset}"
 
 
-def _entry_clause(clause: Clause, found: list[Prototype], stored: Policy) -> Clause:
+def _entry_clause(clause: Clause, found: list[Prototype], known: str, stored: Policy) -> Clause:
     needs_type = clause.kind == "range" and not clause.type
     matches = {
         argument
@@ -142,7 +157,6 @@ def _entry_clause(clause: Clause, found: list[Prototype], stored: Policy) -> Cla
     if len(matches) != 1:
         if isinstance(clause.argument, int) and not needs_type:
             return clause
-        known = found[0].text if found else "BTF has no prototype"
         problem = f"cannot tell argument {clause.argument} ({known}); give its number and type"
         raise stored.error(clause, problem)
     (argument,) = matches
