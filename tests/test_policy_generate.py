@@ -266,3 +266,19 @@ def test_a_namesake_does_not_lend_its_prototype(sample):
     assert "entry sample_send#2 8" in compiled()
     store("entry sample_send#2\nrange queue 0 1")
     assert "several functions have this name" in error_line(*GENERATE, "--from", "stored")
+
+
+@pytest.mark.parametrize(
+    ("clause", "complaint"),
+    [
+        ("range delta u8 0 1", "delta is a s32, not a u8"),
+        ("range 1 u64 0 1", "queue is a u16, not a u64"),
+        ("range 3 u8 0 1", "there is no argument 3"),
+        ("take 5", "there is no argument 5"),
+    ],
+)
+def test_a_clause_must_fit_the_prototype(clause, complaint):
+    others = "entry sample_format\nrange 3 u8 0 1\nentry sample_pairs\nrange 1 u8 0 1"
+    bind(f"entry sample_send\nrange delta u32 0 1\n{others}")
+    store(f"entry sample_send\n{clause}")
+    assert f"line 3: {complaint}" in error_line(*GENERATE, "--from", "stored")

@@ -155,13 +155,23 @@ def _entry_clause(clause: Clause, found: list[Prototype], known: str, stored: Po
         if clause.argument in (argument.name, argument.register)
     }
     if len(matches) != 1:
-        if isinstance(clause.argument, int) and not needs_type:
-            return clause
+        if isinstance(clause.argument, int):
+            if found and all(clause.argument >= each.registers for each in found):
+                problem = f"there is no argument {clause.argument} ({known}); count from 0"
+                raise stored.error(clause, problem)
+            if not needs_type:
+                return clause
         problem = f"cannot tell argument {clause.argument} ({known}); give its number and type"
         raise stored.error(clause, problem)
     (argument,) = matches
     if argument.register is None or (needs_type and not argument.integer):
         problem = f"{argument.name} is no integer or pointer in a register; remove the clause"
+        raise stored.error(clause, problem)
+    # The gate compares as many bits as the type has, whatever the others hold.
+    if clause.type and argument.integer and clause.type[1:] != argument.integer[1:]:
+        problem = (
+            f"{argument.name} is a {argument.integer}, not a {clause.type}; leave the type out"
+        )
         raise stored.error(clause, problem)
     bound = replace(
         clause,

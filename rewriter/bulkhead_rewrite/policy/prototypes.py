@@ -21,6 +21,7 @@ class Prototype:
     text: str
     arguments: tuple[Argument, ...]
     stack_words: int
+    registers: int  # how many may hold an argument
 
 
 def prototype(types: Btf, function: str, found: Type) -> Prototype:
@@ -36,7 +37,8 @@ def prototype(types: Btf, function: str, found: Type) -> Prototype:
         else:
             stack_words += words if number else VARIADIC_WORDS
     text = types.spelled(found.size_or_type, f"{function}({', '.join(spelled) or 'void'})")
-    return Prototype(text, tuple(arguments), stack_words)
+    registers = REGISTER_ARGUMENTS if "..." in spelled else used
+    return Prototype(text, tuple(arguments), stack_words, registers)
 
 
 def _integer(types: Btf, number: int) -> str:
