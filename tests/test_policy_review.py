@@ -214,3 +214,18 @@ def test_every_command_has_help():
     for name in ("generate", "learn", "check", "graph", "compile"):
         assert f"\n  {name} " in listing
         assert f"policy {name} " in run(COMMAND, "policy", name, "--help").partition("example:")[2]
+
+
+@pytest.mark.parametrize(
+    ("rules", "table"),
+    [
+        ("exit mutex_lock\nwrites 0 8", "writes 0 32"),
+        ("exit memcpy\nwrites 0 1", "writes-sized 0 2"),
+        ("exit memcpy\nwrites-sized 0 1", "writes-sized 0 2"),
+        ("exit mutex_lock\nwrites 0 40", None),
+    ],
+)
+def test_a_clause_that_is_weaker_than_the_tables_is_a_caution(rules, table):
+    bind(rules)
+    report = bulkhead(*CHECK, status=0).stdout
+    assert re.findall("caution: .* may check less than `(.*)`", report) == [table] * bool(table)

@@ -10,7 +10,7 @@ from ..inputs import blaming
 from . import imports, targets
 from .generate import bind
 from .identity import module_hash
-from .model import WHOLE, Gate, Policy, Remarks, Rule, Write
+from .model import WHOLE, Clause, Gate, Policy, Remarks, Rule, Write
 from .modules import Module
 
 _AGAIN = "run `policy generate --from` again"
@@ -108,12 +108,21 @@ def _imports(policy: Policy, types: Btf) -> Iterator[Finding]:
             text = f"{name} is not known to be a leaf routine; if it locks or sleeps, it will fault"
             yield _caution(rule, text)
     for name, gate in policy.exits.items():
-        settled = {clause.subject for clause in gate.clauses}
         for clause in imports.clauses(name, types):
-            if clause.subject not in settled:
+            if not (own := [each for each in gate.clauses if each.subject == clause.subject]):
                 yield _problem(gate, f"{name} can be used as a deputy; add `{clause}`")
+            elif not any(_implies(each, clause) for each in own):
+                yield _caution(own[0], f"for {name}, this may check less than `{clause}`")
         if imports.is_unbounded(name) and not gate.clauses:
             yield _problem(gate, f"no clause can bound what {name} writes; make it `inline`")
+
+
+def _implies(own: Clause, other: Clause) -> bool:
+    if (own.kind, own.type) != (other.kind, other.type):
+        return False
+    if own.kind == "range":
+        return other.numbers[0] <= own.numbers[0] and own.numbers[1] <= other.numbers[1]
+    return own.numbers >= other.numbers if own.kind == "writes" else own == other
 
 
 def _unknown_imports(policy: Policy, base: Btf | None) -> Iterator[Finding]:
