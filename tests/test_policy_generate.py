@@ -282,3 +282,11 @@ def test_a_clause_must_fit_the_prototype(clause, complaint):
     bind(f"entry sample_send\nrange delta u32 0 1\n{others}")
     store(f"entry sample_send\n{clause}")
     assert f"line 3: {complaint}" in error_line(*GENERATE, "--from", "stored")
+
+
+def test_two_policies_never_share_a_file():
+    build("linked/other.ko")
+    store("module other\naction halt")
+    line = error_line(*GENERATE, "--from", "stored")
+    assert "stored/sample.policy: it is for other, but named after sample" in line
+    assert not Path("bound").exists()

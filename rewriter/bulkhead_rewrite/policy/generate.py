@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from ..confine.boundary import Boundary, Entry, find_boundary
 from ..errors import InputError
@@ -36,6 +37,9 @@ def generate(
         with blaming(module.path):
             bound = bind(module, module.btf(base), earlier)
         path = os.path.join(directory, os.path.basename(earlier.path) or name + SUFFIX)
+        if (other := Path(path).stem) in modules and other != name:
+            problem = f"it is for {name}, but named after {other}; rename it, or correct `module`"
+            raise InputError(problem, earlier.path)
         policies.append(replace(bound, group=earlier.group or group, path=path))
     return policies
 
