@@ -290,3 +290,9 @@ def test_two_policies_never_share_a_file():
     line = error_line(*GENERATE, "--from", "stored")
     assert "stored/sample.policy: it is for other, but named after sample" in line
     assert not Path("bound").exists()
+
+
+def test_a_stored_policy_of_any_name_gives_one_that_is_read():
+    store("module sample\naction halt").rename("rules.txt")
+    bulkhead(*GENERATE, "--from", "rules.txt", status=0)
+    assert policy.load_all("bound")["sample"].action == "halt"

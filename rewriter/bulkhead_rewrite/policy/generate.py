@@ -14,7 +14,7 @@ from ..inputs import blaming
 from . import callbacks, fields, imports
 from .groups import groups
 from .identity import module_hash
-from .model import MOST_STACK_WORDS, SUFFIX, Clause, Gate, Named, Policy, Write
+from .model import IN_DIRECTORY, MOST_STACK_WORDS, SUFFIX, Clause, Gate, Named, Policy, Write
 from .modules import Module
 from .prototypes import Prototype, prototype
 
@@ -36,12 +36,18 @@ def generate(
         module.require_unconfined()
         with blaming(module.path):
             bound = bind(module, module.btf(base), earlier)
-        path = os.path.join(directory, os.path.basename(earlier.path) or name + SUFFIX)
+        path = os.path.join(directory, _file_name(earlier))
         if (other := Path(path).stem) in modules and other != name:
             problem = f"it is for {name}, but named after {other}; rename it, or correct `module`"
             raise InputError(problem, earlier.path)
         policies.append(replace(bound, group=earlier.group or group, path=path))
     return policies
+
+
+def _file_name(stored: Policy) -> str:
+    """Its own, so that `--from DIR -o DIR` replaces it, if that is one that `load_all` finds."""
+    path = Path(stored.path)
+    return path.name if path.match(IN_DIRECTORY) else stored.module + SUFFIX
 
 
 def bind_write(write: Write, types: Btf, policy: Policy) -> Write:

@@ -8,6 +8,7 @@ from ..errors import InputError
 
 FORMAT, VERSION = "policy-format", 1
 SUFFIX = ".policy"
+IN_DIRECTORY = f"[!.]*{SUFFIX}"  # the files of a directory that count
 REGISTER_ARGUMENTS = 6
 MOST_STACK_WORDS = 32
 WHOLE = 1 << 30  # the length of `all`: more than any object has

@@ -57,7 +57,7 @@ def load(path: str | os.PathLike[str]) -> Policy:
 def load_all(path: str | os.PathLike[str]) -> dict[str, Policy]:
     """One file, or each NAME.policy in a directory, by module."""
     found: dict[str, Policy] = {}
-    files = sorted(Path(path).glob(f"[!.]*{SUFFIX}")) if os.path.isdir(path) else [Path(path)]
+    files = sorted(Path(path).glob(model.IN_DIRECTORY)) if os.path.isdir(path) else [Path(path)]
     for policy in map(load, files):
         if (first := found.setdefault(policy.module, policy)) is not policy:
             problem = f"{first.path} is for {policy.module} too; remove one"
