@@ -296,3 +296,9 @@ def test_a_stored_policy_of_any_name_gives_one_that_is_read():
     store("module sample\naction halt").rename("rules.txt")
     bulkhead(*GENERATE, "--from", "rules.txt", status=0)
     assert policy.load_all("bound")["sample"].action == "halt"
+
+
+def test_a_stored_policy_without_its_module_is_named():
+    store(), store("action halt", name="smaple")
+    report = bulkhead(*GENERATE, "--from", "stored", status=0).stdout
+    assert "Passed over, since INPUT has no such module: smaple\n" in report

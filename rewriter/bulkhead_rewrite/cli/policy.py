@@ -158,6 +158,8 @@ def _generate(arguments: argparse.Namespace) -> int:
     entries = _count(sum(len(policy.entries) for policy in policies), "entry", "entries")
     exits = _count(sum(len(policy.exits) for policy in policies), "exit", "exits")
     written = _count(len(policies), "policy", "policies")
+    if unused := sorted(stored.keys() - found.keys()):
+        terminal.show(f"Passed over, since INPUT has no such module: {' '.join(unused)}\n")
     terminal.show(f"{arguments.output}: {written}, with {entries} and {exits}\n")
     return 0
 
