@@ -302,3 +302,12 @@ def test_a_stored_policy_without_its_module_is_named():
     store(), store("action halt", name="smaple")
     report = bulkhead(*GENERATE, "--from", "stored", status=0).stdout
     assert "Passed over, since INPUT has no such module: smaple\n" in report
+
+
+@pytest.mark.parametrize("rules", ["inline harmless", "exit memcpy"])
+def test_a_choice_between_inline_and_exit_is_not_overwritten(sample, rules):
+    bind(rules)
+    assert "its rules would be lost" in error_line(*GENERATE)
+    build(sample, "-Dsample_many=crypto_inc")
+    bind()
+    bulkhead(*GENERATE, status=0)

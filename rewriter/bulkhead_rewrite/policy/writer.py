@@ -52,13 +52,15 @@ def check_replaceable(policy: Policy, source: Policy | None) -> None:
 
 
 def _is_edited(policy: Policy) -> bool:
-    gates = (*policy.entries.items(), *policy.exits.items())
     return bool(
         (policy.action, policy.sealed) != (Policy.action, Policy.sealed)
         or (policy.calls or policy.writes or policy.frees)
+        or any(gate.clauses for gate in policy.entries.values())
+        or any(map(imports.is_inline, policy.exits))
+        or not all(map(imports.is_inline, policy.inline))
         or any(
             [c.subject for c in gate.clauses] != [c.subject for c in imports.clauses(name, None)]
-            for name, gate in gates
+            for name, gate in policy.exits.items()
         )
     )
 
