@@ -311,3 +311,23 @@ def test_a_choice_between_inline_and_exit_is_not_overwritten(sample, rules):
     build(sample, "-Dsample_many=crypto_inc")
     bind()
     bulkhead(*GENERATE, status=0)
+
+
+def test_no_output_replaces_what_the_command_reads():
+    path = bind()
+    compiled()
+    Path("rules").write_text(path.read_text())
+    Path("work.sh").write_text("load sample\n")
+    before = snapshot(Path())
+    learn = "policy", "learn", "bound", "--linked", "linked", "--modules", "confined"
+    learn += "--kernel", "absent", "--policy", "policy", "--workload", "work.sh", "--save-log"
+    for words in [
+        ("rewrite", "linked/sample.ko", "--policy", "rules", "-o", "rules"),
+        ("rewrite", "linked/sample.ko", "--policy", "bound", "--report", path),
+        ("policy", "compile", "rules", "--modules", "confined", "-o", "rules"),
+        ("policy", "graph", "rules", "-o", "rules"),
+        (*learn, "work.sh"),
+        (*learn, "policy"),
+    ]:
+        assert "names this file too" in error_line(*words)
+    assert snapshot(Path()) == before

@@ -108,12 +108,14 @@ def _show(lines: list[str]) -> None:
     terminal.show("".join(f"{printable(line)}\n" for line in lines))
 
 
-def _check_output(path: str) -> None:
+def _check_output(path: str, read: list[str]) -> None:
     from ..policy.model import SUFFIX
 
     options.check_report_path(path, ())
     if path.endswith(SUFFIX) and os.path.exists(path):
         raise InputError("the output would replace a readable policy; name another file", path)
+    if os.path.realpath(path) in map(os.path.realpath, read):
+        raise InputError("another argument names this file too; choose another name", path)
 
 
 def _count(number: int, one: str, many: str) -> str:
@@ -253,7 +255,8 @@ def _run_trial(arguments: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
     from ..policy import trial
 
     if arguments.save_log:
-        _check_output(arguments.save_log)
+        read = [*arguments.policies, arguments.policy, *arguments.workload, *arguments.log]
+        _check_output(arguments.save_log, [*read, *dict(arguments.file).values()])
     findings = trial.run(
         trial.Trial(
             kernel=arguments.kernel,
@@ -321,7 +324,7 @@ def _graph(arguments: argparse.Namespace) -> int:
     from ..policy import graph
 
     if arguments.output:
-        _check_output(arguments.output)
+        _check_output(arguments.output, arguments.policies)
     policies = _policies(arguments.policies)
     for policy in policies.values():
         if not policy.sha256:
@@ -354,7 +357,7 @@ def _compile(arguments: argparse.Namespace) -> int:
     from ..outputs import write_document
     from ..policy import locked, modules
 
-    _check_output(arguments.output)
+    _check_output(arguments.output, arguments.policies)
     policies = _policies(arguments.policies)
     text = locked.compile_policies(policies, modules.read_all(arguments.modules))
     write_document(arguments.output, text)

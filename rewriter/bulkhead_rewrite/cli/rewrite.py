@@ -56,6 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     for written in filter(None, (arguments.output, arguments.report)):
         if os.path.realpath(written) in map(os.path.realpath, arguments.patterns):
             raise InputError("--patterns names this file too; choose another name", written)
+        if arguments.policy and _is_among_policies(written, arguments.policy):
+            raise InputError("--policy names this file too; choose another name", written)
     if arguments.report is not None:
         output = arguments.output or outputs.default_destination(arguments.input)
         options.check_report_path(arguments.report, [arguments.input, output])
@@ -90,3 +92,9 @@ def run(arguments: argparse.Namespace) -> int:
         terminal.complain(line)
     terminal.show(rewrite_text.render(result))
     return result.exit_status()
+
+
+def _is_among_policies(path: str, policies: str) -> bool:
+    from ..policy.reader import files_of
+
+    return os.path.realpath(path) in map(os.path.realpath, files_of(policies))

@@ -57,12 +57,15 @@ def load(path: str | os.PathLike[str]) -> Policy:
 def load_all(path: str | os.PathLike[str]) -> dict[str, Policy]:
     """One file, or each NAME.policy in a directory, by module."""
     found: dict[str, Policy] = {}
-    files = sorted(Path(path).glob(model.IN_DIRECTORY)) if os.path.isdir(path) else [Path(path)]
-    for policy in map(load, files):
+    for policy in map(load, files_of(path)):
         if (first := found.setdefault(policy.module, policy)) is not policy:
             problem = f"{first.path} is for {policy.module} too; remove one"
             raise InputError(problem, policy.path)
     return found
+
+
+def files_of(path: str | os.PathLike[str]) -> list[Path]:
+    return sorted(Path(path).glob(model.IN_DIRECTORY)) if os.path.isdir(path) else [Path(path)]
 
 
 def number(line: Line, word: str, allowed: range, what: str) -> int:
