@@ -171,3 +171,8 @@ def test_debians_c_library_agrees_with_a_byte_search_and_objdump(name):
     shown = re.findall(r"^ *(\w+):\t(wrpkru|xrstor|vmfunc)\b", listing, re.M)
     assert shown
     assert shown == [(f["address"][2:], f["pattern"]) for f in findings(report, kind="intended")]
+
+
+def test_an_executable_stack_is_never_clean(tmp_path):
+    path = linked(tmp_path, "-static", "-Wl,-z,execstack", source=".globl _start; _start: ret")
+    assert "-z noexecstack" in bulkhead("audit", path, *PROFILES, status=2).stderr

@@ -18,6 +18,7 @@ from .mapping import PF_W, PF_X, PT_DYNAMIC, PT_GNU_STACK, Mapping, Run
 
 WRITABLE = "segment {} is writable and executable, so it may come to hold anything; link it anew"
 TEXT_RELOCATIONS = "the loader writes addresses into its code (TEXTREL); build it with -fPIC"
+STACK = "its stack is executable, so it may come to hold anything; link it with -z noexecstack"
 OLD_STACK = (
     "it does not ask for a non-executable stack, so a kernel before 5.8 makes its data "
     "executable too; that was not scanned"
@@ -39,8 +40,7 @@ def audit(data: bytes, settings: Settings) -> Scan:
                 found[address] = labeller.finding(run, address, encoding)
     findings = sorted(found.values(), key=lambda finding: (finding.section, finding.offset))
     blocking = tuple(_blocking_gaps(mapping))
-    stack = mapping.find(PT_GNU_STACK)
-    gaps = blocking + (OLD_STACK,) * bool(not stack or stack.flags & PF_X)
+    gaps = blocking if mapping.find(PT_GNU_STACK) else (*blocking, OLD_STACK)
     sizes = tuple(labeller.sizes.items()) if labeller and settings.excerpts else ()
     return Scan(tuple(findings), gaps, bool(blocking), section_sizes=sizes, is_program=True)
 
@@ -49,6 +49,8 @@ def _blocking_gaps(mapping: Mapping) -> Iterator[str]:
     for segment in mapping.loads:
         if segment.flags & PF_X and segment.flags & PF_W:
             yield WRITABLE.format(segment.number)
+    if any(s.type == PT_GNU_STACK and s.flags & PF_X for s in mapping.segments):
+        yield STACK
     if dynamic := mapping.find(PT_DYNAMIC):
         table = mapping.read(dynamic.address, dynamic.stored_size)
         for tag, value in struct.iter_unpack("<QQ", table[: len(table) & -16]):
