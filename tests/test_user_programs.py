@@ -176,3 +176,11 @@ def test_debians_c_library_agrees_with_a_byte_search_and_objdump(name):
 def test_an_executable_stack_is_never_clean(tmp_path):
     path = linked(tmp_path, "-static", "-Wl,-z,execstack", source=".globl _start; _start: ret")
     assert "-z noexecstack" in bulkhead("audit", path, *PROFILES, status=2).stderr
+
+
+def test_a_32_bit_program_in_an_archive_is_not_passed_over(tmp_path):
+    files = {"m.ko": module(CLEAN), "tool": linked(tmp_path, "-m32", source="wrpkru").read_bytes()}
+    path = put(tmp_path / "initrd.img", cpio(files))
+    audit(path, *PROFILES, status=0)
+    done = bulkhead("audit", path, *PROFILES, "--programs", status=2)
+    assert "initrd.img!/tool: built for 32-bit x86" in done.stderr

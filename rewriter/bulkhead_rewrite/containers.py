@@ -22,7 +22,7 @@ ELF_MAGIC = b"\x7fELF"
 ELF_TYPE, ET_REL = 16, b"\1\0"
 ELF_HEADER = struct.Struct("<16xHH12xQ16xH")  # type, machine, offset and number of segments
 SEGMENT = struct.Struct("<16xQ32x")  # its virtual address
-ET_EXEC, ET_DYN, EM_X86_64, EM_AARCH64 = 2, 3, 62, 183
+ET_EXEC, ET_DYN, EM_386, EM_X86_64, EM_AARCH64 = 2, 3, 3, 62, 183
 KERNEL_MAP = 0xFFFF_FFFF_8000_0000
 
 HEAD_SIZE = 2048  # holds every magic number that is looked for
@@ -253,6 +253,14 @@ def is_program(elf: bytes) -> bool:
     if not count or len(headers) < count * SEGMENT.size:
         return bool(kind == ET_DYN)
     return all(address < KERNEL_MAP for (address,) in SEGMENT.iter_unpack(headers))
+
+
+def may_be_program(head: bytes) -> bool:
+    """A 32-bit one counts, since x86-64 runs it."""
+    if len(head) < ELF_HEADER.size:
+        return False
+    kind, machine, _, _ = ELF_HEADER.unpack_from(head)
+    return kind in (ET_EXEC, ET_DYN) and machine in (EM_386, EM_X86_64)
 
 
 def is_file_system(head: bytes) -> bool:

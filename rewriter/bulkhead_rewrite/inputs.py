@@ -229,7 +229,7 @@ def _examine_code(
 ) -> Result | Skipped | None:
     # An archive is a slice of a whole system: programs, libraries and firmware are expected there.
     may_be_other = source.packed and not source.must_be_code and head.startswith(b"\x7fELF")
-    is_wanted = containers.may_be_kernel_elf(head) or (programs and containers.is_program(head))
+    is_wanted = containers.may_be_kernel_elf(head) or (programs and containers.may_be_program(head))
     if may_be_other and not is_wanted:
         return None
     code = containers.unwrap(data, source.allowance(), stream, arm64)
