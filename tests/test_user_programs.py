@@ -184,3 +184,10 @@ def test_a_32_bit_program_in_an_archive_is_not_passed_over(tmp_path):
     audit(path, *PROFILES, status=0)
     done = bulkhead("audit", path, *PROFILES, "--programs", status=2)
     assert "initrd.img!/tool: built for 32-bit x86" in done.stderr
+
+
+def test_a_header_that_is_not_loaded_does_not_hide_a_program(tmp_path):
+    data = bytearray(laid_out([(RX, 0x1000, 0x1000, 16), (R, 0, 0, 0)], {0x1000: WRPKRU}))
+    struct.pack_into("<IIQQ", data, 64 + 56, 0x6474E551, 6, 0, 0xFFFF_FFFF_8100_0000)
+    put(tmp_path / "tree/tool", data), put(tmp_path / "tree/m.ko", module(CLEAN))
+    assert len(findings(audit(tmp_path / "tree", *PROFILES, "--programs", status=1))) == 1

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 ELF_MAGIC = b"\x7fELF"
 ELF_TYPE, ET_REL = 16, b"\1\0"
 ELF_HEADER = struct.Struct("<16xHH12xQ16xH")  # type, machine, offset and number of segments
-SEGMENT = struct.Struct("<16xQ32x")  # its virtual address
+SEGMENT, PT_LOAD = struct.Struct("<I12xQ32x"), 1  # its type and virtual address
 ET_EXEC, ET_DYN, EM_386, EM_X86_64, EM_AARCH64 = 2, 3, 3, 62, 183
 KERNEL_MAP = 0xFFFF_FFFF_8000_0000
 
@@ -252,7 +252,7 @@ def is_program(elf: bytes) -> bool:
         return False
     if not count or len(headers) < count * SEGMENT.size:
         return bool(kind == ET_DYN)
-    return all(address < KERNEL_MAP for (address,) in SEGMENT.iter_unpack(headers))
+    return all(at < KERNEL_MAP for role, at in SEGMENT.iter_unpack(headers) if role == PT_LOAD)
 
 
 def may_be_program(head: bytes) -> bool:
@@ -279,7 +279,7 @@ def may_be_kernel_elf(head: bytes) -> bool:
     stop = table + count * SEGMENT.size
     if stop > len(head):
         return True
-    return any(address >= KERNEL_MAP for (address,) in SEGMENT.iter_unpack(head[table:stop]))
+    return any(address >= KERNEL_MAP for _, address in SEGMENT.iter_unpack(head[table:stop]))
 
 
 def is_plain_object(elf: bytes) -> bool:
