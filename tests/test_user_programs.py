@@ -191,3 +191,11 @@ def test_a_header_that_is_not_loaded_does_not_hide_a_program(tmp_path):
     struct.pack_into("<IIQQ", data, 64 + 56, 0x6474E551, 6, 0, 0xFFFF_FFFF_8100_0000)
     put(tmp_path / "tree/tool", data), put(tmp_path / "tree/m.ko", module(CLEAN))
     assert len(findings(audit(tmp_path / "tree", *PROFILES, "--programs", status=1))) == 1
+
+
+def test_a_debug_file_is_not_taken_for_its_program(tmp_path):
+    put(tmp_path / "tree/m.ko", module(CLEAN))
+    run("objcopy", "--only-keep-debug", linked(tmp_path, "-pie"), tmp_path / "tree/tool.debug")
+    assert "give the program itself" in error_line("audit", tmp_path / "tree/tool.debug", *PROFILES)
+    (skipped,) = audit(tmp_path / "tree", *PROFILES, "--programs", status=0)["skipped"]
+    assert skipped["path"].endswith("tool.debug")

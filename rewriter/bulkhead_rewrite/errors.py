@@ -24,4 +24,4 @@ class NoCodeInside(InputError):
 
 
 class NotKernelCode(InputError):
-    """A sound x86-64 ELF file that is neither a kernel nor a relocatable object."""
+    """A sound x86-64 ELF file that holds nothing to scan. In a directory it is skipped."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..errors import InputError
+from ..errors import InputError, NotKernelCode
 from ..formats.elf import FILE_HEADER, PROGRAM_HEADER, check_identity
 
 PAGE_SIZE = 4096
@@ -119,5 +119,8 @@ def _check_loads(loads: list[Segment], file_size: int) -> None:
         is_outside = segment.address < 0 or (segment.address + segment.size) >> 56
         if is_skewed or is_outside or segment.stored_size > segment.size:
             raise InputError(f"{name} cannot be mapped into user space; {_GET_A_COPY}")
-    if sum(s.stored_size for s in loads if s.flags & PF_X) > _MOST_ALIASES * file_size:
+    code = [segment.stored_size for segment in loads if segment.flags & PF_X]
+    if code and not any(code):
+        raise NotKernelCode("its code is left out, as in a debug file; give the program itself")
+    if sum(code) > _MOST_ALIASES * file_size:
         raise InputError("it maps the same code many times over; give a file as it was linked")
