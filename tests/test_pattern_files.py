@@ -131,3 +131,11 @@ def test_a_slip_is_named_with_its_place(own, specimen, old, new, complaint):
 def test_a_bad_file_is_one_line(command, specimen):
     assert "absent: cannot read it" in error_line(command, specimen, "--patterns", "absent")
     assert "not UTF-8" in error_line(command, specimen, "--patterns", specimen)
+
+
+def test_a_file_of_profiles_alone_is_not_passed_over(tmp_path):
+    path = put(tmp_path / "own.toml", b'version = 1\n[keys]\npatterns = ["wrpkru"]\n')
+    words = put(tmp_path / "m.ko", module("wrpkru")), "--patterns", path
+    assert "add --profile keys" in error_line("audit", *words)
+    for choice in (("--profile", "keys"), ("--profile", "pku"), ("--only", "wrpkru")):
+        audit(*words, *choice, status=1)

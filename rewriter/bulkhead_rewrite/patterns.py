@@ -125,6 +125,10 @@ def select(
     """
     known = known or _built_in()
     wanted = {name for profile in profiles for name in known.members(profile)}
+    for file in () if only else known.files:
+        if not file.sequences and not any(wanted >= {*known.members(p)} for p in file.profiles):
+            remedy = f"add --profile {next(iter(file.profiles))}"
+            raise InputError(f"it has only profiles, and none is chosen; {remedy}", file.path)
     unused = (file for file in known.files if wanted.isdisjoint(file.sequences))
     profiles = [*profiles, *(name for file in unused for name in file.sequences)]
     return _select(tuple(dict.fromkeys(profiles)), tuple(dict.fromkeys(only)), known)
