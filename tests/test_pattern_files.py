@@ -139,3 +139,9 @@ def test_a_file_of_profiles_alone_is_not_passed_over(tmp_path):
     assert "add --profile keys" in error_line("audit", *words)
     for choice in (("--profile", "keys"), ("--profile", "pku"), ("--only", "wrpkru")):
         audit(*words, *choice, status=1)
+
+
+def test_a_profile_for_arm64_alone_is_one_line(tmp_path, specimen):
+    path = put(tmp_path / "own.toml", b'version = 1\n[mmu]\npatterns = ["msr-tcr"]\n')
+    for words in (("rewrite", specimen), ("explain", specimen, "0")):
+        assert "not built for arm64" in error_line(*words, "--patterns", path, "--profile", "mmu")

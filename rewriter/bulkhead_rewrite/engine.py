@@ -34,8 +34,6 @@ def audit_any(data: bytes, settings: Settings, as_program: bool = False) -> Scan
         from .arm64 import audit as arm64
 
         return arm64.audit(data, settings)
-    if not settings.patterns.names:
-        raise InputError("not built for arm64, which all the selected patterns are for; add others")
     if as_program:
         from .userspace import audit as userspace
 

@@ -64,6 +64,12 @@ class PatternSet:
         choices = ("strict", *self.catalog.profiles)
         return tuple(dict.fromkeys(next(p for p in choices if n in members(p)) for n in self.names))
 
+    def require_x86(self) -> None:
+        if not self.names:
+            raise InputError(
+                "not built for arm64, which all the selected patterns are for; add others"
+            )
+
     @cached_property
     def reach(self) -> int:
         """How far a sequence can extend past any one of its bytes."""

@@ -39,6 +39,7 @@ class Audit(NamedTuple):
 
 def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = None) -> Audit:
     program = load(data, settings.kernel, sizes, settings.module_exports)
+    settings.patterns.require_x86()
     tables = Tables(program)
     draft, listing = Draft(program, tables), Listing(program, tables)
     scanner, describer = Scanner(draft, settings.patterns), Describer(draft, listing)

@@ -30,6 +30,7 @@ _DIRECT = (FlowControl.CALL, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.CONDI
 
 
 def audit(data: bytes, settings: Settings) -> Scan:
+    settings.patterns.require_x86()
     mapping, sieve = Mapping(data), sieve_for(settings.patterns)
     labeller = None
     found: dict[int, Finding] = {}
