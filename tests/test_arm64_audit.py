@@ -10,7 +10,7 @@ import pytest
 
 import bulkhead_rewrite
 from bulkhead_rewrite.patterns import load_data
-from support import byte_search, distro
+from support import byte_search, distro, monitored
 from support.command import audit, bulkhead, error_line, findings
 from support.process import run
 from support.specimens import CLEAN, module, put
@@ -229,3 +229,8 @@ def test_a_write_planted_in_one_of_debians_modules_is_found(tmp_path):
     path = put(tmp_path / "loop.ko", data[:offset] + IMAGE[-4:] + data[offset + 4 :])
     (file,) = audit(path, status=1)["files"]
     assert list(stored(file)) == [row[1:] for row in disassembled("-d", path)] != []
+
+
+def test_a_module_cannot_load_into_an_x86_kernel(tmp_path):
+    kernel = put(tmp_path / "vmlinux", monitored.image(""))
+    assert "leave --kernel out" in error_line("audit", assembled(tmp_path), "--kernel", kernel)
