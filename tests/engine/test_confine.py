@@ -313,3 +313,8 @@ def test_verify_says_that_it_cannot_compare_a_confined_module(tmp_path):
     done = bulkhead("verify", tmp_path / "test.ko", tmp_path / "out.ko", status=2)
     (line,) = done.stderr.splitlines()
     assert "out.ko: it is confined" in line
+
+
+def test_an_instruction_without_a_gate_stays(tmp_path):
+    module = monitored.module(function("xrstor (%rdi)"))
+    assert b"\x0f\xae\x2f" in confined(tmp_path, module, profiles=["default", "pku"])

@@ -57,7 +57,7 @@ def _check_eligible(data: bytes, settings: Settings) -> None:
     except Unusable as error:
         raise InputError(str(error)) from None
     for finding in engine.audit(data, settings).scan.findings:
-        if finding.kind == "intended":
+        if finding.kind == "intended" and finding.pattern not in settings.patterns.ungated:
             raise InputError(
                 f"cannot be confined: {finding.symbol} executes {finding.pattern}, whose call to "
                 "the monitor would leave the compartment by no gate; load it unconfined"
