@@ -229,3 +229,10 @@ def test_a_clause_that_is_weaker_than_the_tables_is_a_caution(rules, table):
     bind(rules)
     report = bulkhead(*CHECK, status=0).stdout
     assert re.findall("caution: .* may check less than `(.*)`", report) == [table] * bool(table)
+
+
+def test_an_import_that_no_call_rule_could_name_is_a_caution(sample):
+    build(sample, "-Dmystery=commit_creds")
+    bind()
+    report = bulkhead(*CHECK, status=0).stdout
+    assert "caution: the module imports commit_creds: it changes credentials" in report
