@@ -236,3 +236,9 @@ def test_an_import_that_no_call_rule_could_name_is_a_caution(sample):
     bind()
     report = bulkhead(*CHECK, status=0).stdout
     assert "caution: the module imports commit_creds: it changes credentials" in report
+
+
+def test_what_the_monitor_exports_is_meant_to_be_imported(sample):
+    build(sample, "-Dmystery=bulkhead_repair_creds")
+    bind()
+    assert "the module imports" not in bulkhead(*CHECK, status=0).stdout

@@ -108,8 +108,8 @@ def _imports(policy: Policy, types: Btf) -> Iterator[Finding]:
             text = f"{name} is not known to be a leaf routine; if it locks or sleeps, it will fault"
             yield _caution(rule, text)
     for name, gate in policy.exits.items():
-        if why := targets.why_not_called(name):
-            yield _caution(gate, f"the module imports {name}: {why}")
+        if name in targets.CHANGE_CREDENTIALS:
+            yield _caution(gate, f"the module imports {name}: it changes credentials")
         for clause in imports.clauses(name, types):
             if not (own := [each for each in gate.clauses if each.subject == clause.subject]):
                 yield _problem(gate, f"{name} can be used as a deputy; add `{clause}`")

@@ -16,6 +16,7 @@ TARGET = re.compile(
     r"|page:(?:cache|anon|other)|memmap:page|heap:\w+",
     re.ASCII,
 )
+CHANGE_CREDENTIALS = ("commit_creds", "override_creds", "prepare_kernel_cred")
 
 _CREDENTIALS = ("slab:cred_jar", "data:init_cred")
 _REFERENCE_COUNT = 8
@@ -27,7 +28,7 @@ _FORBIDDEN = {
 }
 _FORBIDDEN_CALLS = {
     r"_*bulkhead_[\w.]*": "it belongs to the monitor",
-    r"commit_creds|override_creds|prepare_kernel_cred": "it changes credentials",
+    "|".join(CHANGE_CREDENTIALS): "it changes credentials",
 }
 
 
