@@ -25,6 +25,8 @@ _EXPECTED = re.compile(
     r"|^clocksource: Long readout interval"
     r"|^sched: (RT throttling activated|DL replenish lagged)"
     r"|^workqueue: .* hogged CPU"
+    # Two ticks passed while it dequeued one packet.
+    r"|^htb: too many events!"
 )
 
 
