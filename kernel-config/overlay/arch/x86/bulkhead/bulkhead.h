@@ -59,6 +59,7 @@ void bulkhead_print_violations(void);
 /* pool.c */
 extern unsigned long bulkhead_pool_size, bulkhead_pool_used;
 void bulkhead_init_pool(unsigned long first_pfn, unsigned long pages);
+int bulkhead_make_kernel_tables(unsigned long start, size_t size);
 
 /* registers.c */
 DECLARE_PER_CPU(u64[BULKHEAD_NR_GATES], bulkhead_gate_counts);

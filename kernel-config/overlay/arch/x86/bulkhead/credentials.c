@@ -36,18 +36,12 @@ static bool is_sealed(const struct cred *cred)
 	return (unsigned long)cred >= SEALED_CREDS_START;
 }
 
-static int make_table(pte_t *ptep, unsigned long address, void *unused)
-{
-	return 0;
-}
-
 static bool add_page(void)
 {
 	unsigned long address = (unsigned long)slot_address(nr_slots), flags;
 	struct page *page;
 
-	if (nr_slots == MAX_SLOTS ||
-	    apply_to_page_range(&init_mm, address, PAGE_SIZE, make_table, NULL))
+	if (nr_slots == MAX_SLOTS || bulkhead_make_kernel_tables(address, PAGE_SIZE))
 		return false;
 	page = alloc_page(GFP_KERNEL | __GFP_ZERO);
 	if (!page)

@@ -208,6 +208,17 @@ pte_t *pte_alloc_one_kernel(struct mm_struct *mm)
 	return table_address(alloc_table(FRAME_KERNEL_PTE));
 }
 
+static int leave_empty(pte_t *ptep, unsigned long address, void *unused)
+{
+	return 0;
+}
+
+/* So that pages can be mapped in this range later, from any context. */
+int bulkhead_make_kernel_tables(unsigned long start, size_t size)
+{
+	return apply_to_page_range(&init_mm, start, size, leave_empty, NULL);
+}
+
 pgtable_t bulkhead_alloc_user_ptes(void)
 {
 	struct page *page = alloc_table(FRAME_USER_PTE);

@@ -18,19 +18,13 @@ static DECLARE_BITMAP(used_slots, NR_STACKS) = { BIT(0) };
 
 void bulkhead_leave_ist_stack(unsigned long core_sp, unsigned long sp, unsigned long ip);
 
-static int make_table(pte_t *ptep, unsigned long address, void *unused)
-{
-	return 0;
-}
-
 int bulkhead_reserve_stacks(void)
 {
 	struct vm_struct *area = get_vm_area(NR_STACKS * STACK_SLOT_SIZE, VM_MAP);
 
 	bulkhead_stacks = bulkhead_alloc_overhead(NR_STACKS * sizeof(*bulkhead_stacks));
 	if (!area || !bulkhead_stacks ||
-	    apply_to_page_range(&init_mm, (unsigned long)area->addr, NR_STACKS * STACK_SLOT_SIZE,
-				make_table, NULL))
+	    bulkhead_make_kernel_tables((unsigned long)area->addr, NR_STACKS * STACK_SLOT_SIZE))
 		return -ENOMEM;
 
 	atomic_long_add(NR_STACKS * STACK_SLOT_SIZE / PTRS_PER_PTE, &bulkhead_overhead);
