@@ -22,6 +22,7 @@
 #define TABLE	(ENTRIES * PAGE)	/* what one page table maps */
 #define GIB	(ENTRIES * TABLE)
 #define BIG	(64 * 256)		/* pages */
+#define FAR	100			/* pages */
 
 /* With one table above all of its page tables, whatever the address of the rest. */
 #define AREA	((char *)(64 * GIB))
@@ -50,6 +51,12 @@ static void touch(volatile char *start, int count, long step)
 {
 	for (long i = 0; i < count; i++)
 		start[i * step] = 1;
+}
+
+static void peek(volatile char *start, int count, long step)
+{
+	for (long i = 0; i < count; i++)
+		start[i * step];
 }
 
 static void reap(void)
@@ -83,6 +90,33 @@ static void page_faults(int count)
 static void table_faults(int count)
 {
 	touch(AREA + TABLE, count, TABLE);
+}
+
+static void zero_faults(int count)
+{
+	peek(AREA + TABLE, count, TABLE);
+}
+
+static void read_pages(int count)
+{
+	peek(AREA, 1 + count, PAGE);
+}
+
+/* Each in 512 GiB of its own, which has no table of any level. */
+static char *far_page(int index)
+{
+	return (char *)((index + 1) * ENTRIES * GIB);
+}
+
+static void map_far_pages(int count)
+{
+	while (count--)
+		map(far_page(count), PAGE, MAP_PRIVATE | MAP_FIXED);
+}
+
+static void far_faults(int count)
+{
+	touch(far_page(0), count, ENTRIES * GIB);
 }
 
 static void forks(int count)
@@ -219,6 +253,9 @@ static const struct operation {
 	{ "system call",	nothing,		system_calls,	10000 },
 	{ "page fault",		make_first_table,	page_faults,	ENTRIES - 1 },
 	{ "table fault",	make_first_table,	table_faults,	ENTRIES - 1 },
+	{ "far fault",		map_far_pages,		far_faults,	FAR },
+	{ "zero fault",		make_first_table,	zero_faults,	ENTRIES - 1 },
+	{ "copy fault",		read_pages,		page_faults,	ENTRIES - 1 },
 	{ "write fault",	write_protect,		page_faults,	ENTRIES - 1 },
 	{ "big fork",		grow,			forks,		1 },
 	{ "fork",		nothing,		forks,		20 },
@@ -275,7 +312,7 @@ static void measure(const struct operation *operation, int status)
 
 	printf("%s\t%d\t%llu\t%ld\t%ld\n", operation->name, operation->count, ticks,
 	       growth("\nmonitor-entries"), growth("\ngate-"));
-	must(munmap(AREA, GIB), "munmap");
+	must(munmap(AREA, far_page(FAR) - AREA), "munmap");
 	if (operation->prepare == start_echo) {
 		close(to_child[1]);
 		reap();

@@ -8,15 +8,13 @@ pytestmark = pytest.mark.kernel
 
 
 def test_operations_enter_the_monitor_no_more_often_than_allowed(tmp_path):
-    entries = {name: cost.entries for name, cost in monitor.count(tmp_path).items()}
+    entries = monitor.entries_on_two_cpus(tmp_path, monitor.MOST_ENTRIES)
     over = {
         name: entries[name] for name, most in monitor.MOST_ENTRIES.items() if entries[name] > most
     }
     assert over == {}
-    # Neither can do without the monitor, so the counter works.
-    assert entries["page fault"] > 0 and entries["big fork"] > 0
-    # One more links the table.
-    assert entries["table fault"] == entries["page fault"] + 1
+    # None of these can do without the monitor, so the counter works.
+    assert all(entries[name] > 0 for name in (*monitor.FAULTS, "big fork"))
 
 
 def test_checking_credentials_needs_no_entry(tmp_path):

@@ -3,11 +3,10 @@
 #ifndef _LINUX_BULKHEAD_H
 #define _LINUX_BULKHEAD_H
 
-#include <linux/types.h>
+#include <linux/mm_types.h>
 
 struct kmem_cache;
 struct module;
-struct page;
 struct vm_struct;
 
 #define BULKHEAD_PLACEMENTS	32
@@ -26,6 +25,7 @@ struct bulkhead_placement {
 #ifdef CONFIG_BULKHEAD
 
 void bulkhead_lock_down(void);
+bool bulkhead_handle_fault(struct vm_fault *vmf, vm_fault_t *result);
 bool bulkhead_keeps_page(struct page *page, unsigned int order);
 void bulkhead_take_back(struct page *page, unsigned int order);
 int bulkhead_seal_module(struct module *mod, const void *elf,
@@ -49,6 +49,7 @@ void bulkhead_release_area(struct vm_struct *area);
 #else
 
 static inline void bulkhead_lock_down(void) { }
+static inline bool bulkhead_handle_fault(struct vm_fault *vmf, vm_fault_t *result) { return false; }
 static inline bool bulkhead_keeps_page(struct page *page, unsigned int order) { return false; }
 static inline void bulkhead_take_back(struct page *page, unsigned int order) { }
 

@@ -1,0 +1,31 @@
+"""A page fault that links its page tables in one batch may find that another thread was first."""
+
+from pathlib import Path
+
+import pytest
+
+from support import companion
+from support.process import run
+
+pytestmark = pytest.mark.kernel
+
+RACES = 20
+
+
+def test_threads_that_race_to_link_a_table_lose_no_store_and_no_table(tmp_path):
+    program, source = tmp_path / "racing_faults", Path(__file__).with_name("racing_faults.c")
+    run("gcc", "-O2", "-Wall", "-Werror", "-static", "-pthread", source, "-o", program)
+    # Then a thread can be preempted between allocating the tables and linking them.
+    command_line = "preempt=full sysctl.vm.overcommit_memory=1"
+    with companion.boot(command_line, files={"/bin/racing_faults": program}) as guest:
+        quiet, before = guest.log(), companion.status(guest)
+        output = guest.check(f"racing_faults {RACES}", timeout=300)
+        after = companion.status(guest)
+        print(output)
+
+        assert int(output.split()[0]) >= RACES
+        assert (after["state"], after["violations"]) == ("protected", "0")
+        # The kernel warns of a process that exits with pages or tables still counted.
+        assert guest.log().warnings_beyond(quiet) == []
+        # Each race that leaked would cost at least one.
+        assert int(after["pool-tables-used"]) - int(before["pool-tables-used"]) < RACES / 2
