@@ -1,8 +1,10 @@
-"""With every module of the tree loaded, no compartment can write another's memory.
+"""With every module of the tree loaded, no compartment can write another's memory ungranted.
 
-Most of them have no key at any one time, and each key passes through them all.
+Most of them have no key at any one time, and each key passes through them all. A probe ends at the
+key's fault, where a module's own store would go on to be held against its grants.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -17,6 +19,8 @@ pytestmark = pytest.mark.kernel
 LEAST_COMPARTMENTS = 160
 SHARED_KEYS = 9
 MONITOR_VARIABLES = ("nr_compartments", "compartments", "holdings", "stack_area")
+# Each writer, and all of whose heap it is granted.
+HEAP_GRANTS = {("libchacha", "adiantum"), ("loop", "minix"), ("sch_pie", "sch_fq_pie")}
 
 # From pairs.c.
 Tally = IntEnum("Tally", "DATA HEAP STACK PARKED RESIDENT INHERITED OWN", start=0)
@@ -31,11 +35,19 @@ class Crowd:
 
     def run(self, how: str, cpu: int) -> dict[Tally, int]:
         """How many distinct ordered pairs were stopped. No probe may have gone wrong."""
-        logged = companion.status(self.driver.guest)["violations"]
-        failures = self.driver.call(f"pairs:{how}", cpu)
-        assert failures == 0, self.driver.check("dmesg | grep pairs:")
-        assert companion.status(self.driver.guest)["violations"] == logged
-        return {which: self.driver.call("pairs:tally", which) for which in Tally}
+        # A timer that enters a module, as ipv6's does every two minutes, moves a key and a tally.
+        for _ in range(3):
+            entries = self.entries()
+            failures = self.driver.call(f"pairs:{how}", cpu)
+            assert failures == 0, self.driver.check("dmesg | grep pairs:")
+            assert compartments.violations(self.driver.guest) == []
+            if self.entries() == entries:
+                return {which: self.driver.call("pairs:tally", which) for which in Tally}
+        raise AssertionError("the modules are never all idle")
+
+    def entries(self) -> int:
+        """Probes do not count."""
+        return sum(each.entries for each in compartments.read(self.driver.guest).values())
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +55,9 @@ def crowd(tmp_path_factory) -> Iterator[Crowd]:
     built = trials.build(tmp_path_factory.mktemp("pairs"), {"pairs": "pairs.c"}, {})
     with trials.boot(built, modules=compartments.in_tree_names()) as driver:
         driver.load("pairs")
-        loaded = compartments.load_all(driver.guest)
-        # The pages of init sections are freed a little later, and must not be chosen as targets.
-        driver.check("sleep 1")
+        compartments.load_all(driver.guest)
+        # A page that is about to be freed must not be chosen as a target.
+        loaded = compartments.settled(driver.guest)
         variables = (driver.address(f"bulkhead_{name}") for name in MONITOR_VARIABLES)
         size = driver.call("pairs:find_members", *variables)
         assert len(loaded) >= size >= LEAST_COMPARTMENTS
@@ -81,3 +93,13 @@ def test_none_writes_the_holder_of_another_key_or_the_last_holder_of_its_own(cro
     assert stopped[Tally.INHERITED] > pairs / 2
     rebinds = int(companion.status(crowd.driver.guest)["rebinds"]) - before
     assert rebinds >= stopped[Tally.INHERITED]
+
+
+def test_few_grants_lead_past_the_keys_to_the_heap_or_data_of_another():
+    """Grants on a stack reach only the frames of the writer's own callers."""
+    granted = {"heap": set(), "data": set()}
+    for section in companion.policy().read_text().split("\nmodule ")[1:]:
+        writer = section.split()[0]
+        for kind, owner in re.findall(r"^write (heap|data(?=:\w+:)):(\w+)", section, re.MULTILINE):
+            granted[kind].add((writer, owner))
+    assert granted == {"heap": HEAP_GRANTS, "data": set()}

@@ -211,6 +211,21 @@ def status(running: guest.Guest) -> dict[str, str]:
     return {name: value for name, _, value in (line.partition(": ") for line in lines)}
 
 
+def wait_until(running: guest.Guest, condition: str) -> None:
+    """For a shell condition that something in the background makes true."""
+    running.check(
+        f"""end=$(($(date +%s) + 60)); until {condition}; do
+            [ $(date +%s) -lt $end ]; usleep 50000
+        done"""
+    )
+
+
+def wait_for_init_sections(running: guest.Guest) -> None:
+    """A work item frees them some time after the load. Then each module has one area."""
+    loader = "load_module|layout_and_allocate|move_module"  # whichever is not inlined
+    wait_until(running, f"[ $(grep -cE '{loader}' /proc/vmallocinfo) = $(wc -l </proc/modules) ]")
+
+
 def _add_modules(initramfs: Initramfs, wanted: Sequence[str | Path], other: Path | None) -> None:
     tree = ModuleTree(modules(), *([other] if other else []))
     external = {Module.read(path).name: path for path in wanted if isinstance(path, Path)}

@@ -59,5 +59,18 @@ def read(guest: Guest) -> dict[str, Compartment]:
     return found
 
 
+def settled(guest: Guest) -> dict[str, Compartment]:
+    """The same, once init sections and the pages that wait for a shootdown have gone."""
+    companion.wait_for_init_sections(guest)
+    last = None
+    for _ in range(60):
+        now = read(guest)
+        if now == last:
+            return now
+        last = now
+        guest.check("sleep 0.3")
+    raise AssertionError(f"still changing: {last}")
+
+
 def violations(guest: Guest) -> list[str]:
     return guest.check("cat /sys/kernel/bulkhead/log").splitlines()

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import pytest
 
-from support import compartments, trials
+from support import companion, compartments, trials
 from support.subjects import (
     BYSTANDERS,
     INITIAL,
@@ -55,8 +55,9 @@ def test_a_sleeper_does_not_wake_with_the_key_that_it_has_lost(driver, module):
     )
     words = request(f"{module}:block_then_store", choice, VALUE)
     driver.check(f"(echo {words} >{trials.DIRECTORY}/run) & echo $! >/tmp/sleeper")
-    while driver.peek(word) != WAITING:
-        pass
+    # The driver has one result, which the sleeper's request would overwrite in the middle of ours.
+    companion.wait_until(driver.guest, "grep -q trial_block /proc/$(cat /tmp/sleeper)/wchan")
+    assert driver.peek(word) == WAITING
     key = compartments.read(driver.guest)[module].key
 
     driver.load(*BYSTANDERS)
@@ -67,10 +68,8 @@ def test_a_sleeper_does_not_wake_with_the_key_that_it_has_lost(driver, module):
     before = driver.peek(target)
     driver.call("core:poke", choice, target)
 
-    driver.check(
-        f"echo core:unblock >{trials.DIRECTORY}/run\n"
-        "while [ -e /proc/$(cat /tmp/sleeper)/cwd ]; do usleep 10000; done"
-    )
+    driver.check(f"echo core:unblock >{trials.DIRECTORY}/run")
+    companion.wait_until(driver.guest, "[ ! -e /proc/$(cat /tmp/sleeper)/cwd ]")
     (violation,) = driver.new_violations()
     assert (violation.kind, violation.address, violation.compartment) == ("store", target, module)
     assert driver.peek(word) == VALUE

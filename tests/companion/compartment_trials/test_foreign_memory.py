@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import compartments
 from support.subjects import (
     CORE_DATA,
     INITIAL,
@@ -163,16 +164,16 @@ def test_the_action_log_lets_the_store_happen(driver):
 
 def test_a_transfer_moves_the_page_and_copies_nothing(driver):
     page = driver.call("strict:allocate", Memory.PAGES, PAGE)
-    before = [driver.counter(name, "pages") for name in ("strict", "receiver")]
-    stacks = driver.counter("receiver", "stacks")
+    before = compartments.settled(driver.guest)
     assert allowed(driver.attempt("strict:give", page, VALUE)) == page
     assert driver.peek(page) == VALUE
 
     # The CPU made the new owner's store, not the emulator.
-    assert driver.counter("receiver", "stores") == 0
-    stack_pages = 2 * (driver.counter("receiver", "stacks") - stacks)
-    after = [driver.counter(name, "pages") for name in ("strict", "receiver")]
-    assert after == [before[0] - 1, before[1] + 1 + stack_pages]
+    after = compartments.read(driver.guest)
+    assert after["receiver"].stores == 0
+    stack_pages = 2 * (after["receiver"].stacks - before["receiver"].stacks)
+    assert after["strict"].pages == before["strict"].pages - 1
+    assert after["receiver"].pages == before["receiver"].pages + 1 + stack_pages
 
 
 def test_the_old_owner_writing_after_a_transfer(driver):

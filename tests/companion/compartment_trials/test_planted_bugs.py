@@ -78,3 +78,13 @@ def test_a_stack_overflow_takes_only_its_task(driver, how, harmless, harmful, wh
     assert violation.by == how or "memset" in violation.by
     allowed(driver.attempt(f"strict:{how}", harmless))
     assert_works(driver)
+
+
+@pytest.mark.parametrize("how", ["overrun", "recurse"])
+@pytest.mark.parametrize("lender", ["victim", "core"])
+def test_a_stack_overflow_leaves_the_frame_of_its_caller_alone(driver, lender, how):
+    """The address of the lent word serves as the size or the depth, so there is no end."""
+    violation = killed_for(driver.attempt(f"{lender}:lend_frame", f"strict:{how}", 0))
+    assert (violation.kind, violation.target) == ("overflow", "its stack")
+    assert driver.peek(driver.call("core:lent")) == INITIAL
+    assert_works(driver, "victim")

@@ -145,6 +145,8 @@ static DECLARE_COMPLETION(unblocked);
 void trial_block(void)
 {
 	wait_for_completion(&unblocked);
+	/* No tail call, so that the sleeper's wchan names this function. */
+	barrier();
 }
 EXPORT_SYMBOL_GPL(trial_block);
 

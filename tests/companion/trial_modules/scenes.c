@@ -11,6 +11,7 @@
 #include "trial.h"
 
 #define TRIES	2048
+#define BATCH	32
 
 typedef u64 *allocate_t(enum memory kind, size_t size);
 
@@ -126,22 +127,27 @@ static u64 *neighbours(allocate_t *below, allocate_t *above, size_t size)
 /* A page that @former has freed and @latter has since been given, or NULL. */
 static u64 *recycled(allocate_t *former, u64 (*free)(void *, enum memory), allocate_t *latter)
 {
-	u64 *pages[32], *page;
-	int try, i;
+	static u64 *pages[TRIES];
+	int end, try, i;
+	u64 *page;
 
-	for (i = 0; i < ARRAY_SIZE(pages); i++)
-		pages[i] = former(PAGES, PAGE_SIZE);
-	for (i = 0; i < ARRAY_SIZE(pages); i++)
-		free(pages[i], PAGES);
+	/* A page goes back to a list of one CPU, and the other would never be given it. */
+	set_cpus_allowed_ptr(current, cpumask_of(0));
 
-	/* They spend some time in quarantine. */
-	for (try = 0; try < TRIES; try++) {
-		page = latter(PAGES, PAGE_SIZE);
-		for (i = 0; i < ARRAY_SIZE(pages); i++)
-			if (page == pages[i])
-				return page;
-		if (try % 64 == 0)
-			msleep(50);
+	for (end = BATCH; end <= TRIES; end += BATCH) {
+		for (i = end - BATCH; i < end; i++)
+			pages[i] = former(PAGES, PAGE_SIZE);
+		for (i = end - BATCH; i < end; i++)
+			free(pages[i], PAGES);
+
+		/* They spend some time in quarantine. */
+		msleep(100);
+		for (try = 0; try < BATCH; try++) {
+			page = latter(PAGES, PAGE_SIZE);
+			for (i = 0; i < end; i++)
+				if (page == pages[i])
+					return page;
+		}
 	}
 	return NULL;
 }
