@@ -85,7 +85,9 @@ def test_the_root_of_every_sleeping_process_is_found():
     sleepers, subject = 25, Subject.read(companion.bzimage())
     with companion.boot() as guest:
         layout = subject.monitor.slid(text_address(guest) - subject.linked.start)
-        guest.check(f"for i in $(seq {sleepers}); do sleep 999 & done; sleep 1")
+        guest.check(f"for i in $(seq {sleepers}); do sleep 999 & done")
+        asleep = "$(grep -l nanosleep /proc/[0-9]*/wchan | wc -l)"
+        companion.wait_until(guest, f"[ {asleep} = {sleepers} ]")
         survey = memory.capture(guest.monitor, survey=True).survey
     found = protection.audit(survey, layout.data)
     assert found.breaches == ()

@@ -111,6 +111,7 @@ def test_files_cross_two_disks_and_a_firewall_intact():
 
 def holdings(guest, records: Records) -> dict[str, int]:
     """What the monitor counts, less the heap and the stacks of ipv6, which stays and is in use."""
+    companion.wait_for_init_sections(guest)
     status, loaded = companion.status(guest), compartments.read(guest)
     ipv6 = loaded["ipv6"]
     return {

@@ -2,7 +2,9 @@
 
 import re
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -64,13 +66,15 @@ class Ledger:
         self.guest, self.records = guest, Records(guest)
         self.resident = self.records.modules().values()
         self.kernel_tables = self.records.kernel_tables()
-        self.start = self.count()
-        # Init text is freed by a work item.
-        while self.start != (again := self.count(pause=0.5)):
-            self.start = again
+        self.start = next(self.counts())
 
-    def count(self, pause: float = 0) -> dict[str, int]:
-        time.sleep(pause)
+    def counts(self) -> Iterator[dict[str, int]]:
+        """Each that the next confirms: the kernel can take a table in the middle of a count."""
+        samples = (self.count() for _ in range(20))
+        return (count for count, again in pairwise(samples) if count == again)
+
+    def count(self) -> dict[str, int]:
+        companion.wait_for_init_sections(self.guest)
         census = self.guest.check("stress census 0")
         assert "\nproblems: 0\n" in census, census[:400]
         figures = {name: int(n) for name, n in re.findall(r"^(\S+): (\d+)$", census, re.MULTILINE)}
@@ -89,13 +93,16 @@ class Ledger:
             ),
         }
 
-    def leaks(self, tries: int = 20) -> dict[str, int]:
-        """What has not come back. Some of it is freed after a grace period."""
-        for _ in range(tries):
-            now = self.count(pause=0.25)
-            if now == self.start:
+    def leaks(self, *expected: str) -> dict[str, int]:
+        """What has not come back. Any but these get time, since some wait for a grace period."""
+        leaks = None
+        for now in self.counts():
+            leaks = {name: now[name] - was for name, was in self.start.items() if now[name] != was}
+            if leaks.keys() <= set(expected):
                 break
-        return {name: now[name] - then for name, then in self.start.items() if now[name] != then}
+            time.sleep(0.25)
+        assert leaks is not None, "no two counts agree"
+        return leaks
 
 
 def mix(guest, seconds: int) -> dict[str, int]:
@@ -127,18 +134,19 @@ def test_each_kind_of_leak_is_noticed_and_so_is_a_wrong_result(boot):
     with boot() as guest:
         ledger = Ledger(guest)
         guest.check("load retargeted; echo 0x300f >/sys/module/retargeted/parameters/aim_site")
-        assert ledger.leaks(tries=2).keys() == {"text pages", "veneers"}
+        assert ledger.leaks("text pages", "veneers").keys() == {"text pages", "veneers"}
         guest.check("rmmod retargeted")
         assert ledger.leaks() == {}
 
         guest.check("insmod /modules/leaking.ko address_space=1; rmmod leaking")
         ownerless = "tables of neither the kernel nor a process"
-        leaks = ledger.leaks(tries=4)
+        leaks = ledger.leaks(ownerless)
         assert leaks.keys() == {ownerless}
 
         allocator = ledger.records.address("pte_alloc_one_kernel")
         guest.check(f"insmod /modules/leaking.ko allocator={allocator}; rmmod leaking")
-        assert ledger.leaks(tries=4) == {"unreachable tables": 1, ownerless: leaks[ownerless] + 1}
+        expected = {"unreachable tables": 1, ownerless: leaks[ownerless] + 1}
+        assert ledger.leaks(*expected) == expected
 
         wrong = guest.run("sed -i s/0x7a300f11/0x7a300f12/ /bin/mixed; mixed 100")
         assert wrong.status == 1

@@ -50,7 +50,8 @@ preemption() {
 repeat() {
 	round=0
 	trap '[ $? = 0 ] || { echo "$work failed in round $round"; touch /tmp/stop; }' EXIT
-	until [ -e /tmp/stop ]; do
+	# A worker that gets no turn before the end still does one round.
+	until [ $round -gt 0 ] && [ -e /tmp/stop ]; do
 		round=$((round + 1))
 		"$work" $round
 	done
