@@ -334,7 +334,8 @@ def test_programs_change_their_credentials_as_before(record, boot):
 def test_thousands_of_threads_get_credentials_and_give_them_back(record, boot):
     crowd = {name: int(value) for name, value in record(boot).seen["crowd"].items()}
     assert crowd["kept-their-uid"] == THREADS
-    assert crowd["sealed-at-peak"] >= crowd["sealed-before"] + THREADS
+    assert crowd["tasks-at-peak"] > THREADS
+    assert crowd["sealed-at-peak"] >= crowd["tasks-at-peak"] + crowd["beyond-tasks-after"]
     assert 0 <= crowd["beyond-tasks-after"] <= crowd["beyond-tasks-before"]
 
 

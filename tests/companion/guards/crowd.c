@@ -44,11 +44,12 @@ void crowd(char **arguments)
 	void *uid;
 
 	printf("beyond-tasks-before: %ld\n", before);
-	printf("sealed-before: %ld\n", status("\nsealed-credentials:"));
 	pthread_barrier_init(&barrier, NULL, count + 1);
 	for (long i = 0; i < count; i++)
 		threads[i] = start_thread(hold_uid, (void *)(USER + i));
 	pthread_barrier_wait(&barrier);
+	/* Tasks first, since one that starts in between only adds credentials. */
+	printf("tasks-at-peak: %ld\n", number_after("/", "/proc/loadavg"));
 	printf("sealed-at-peak: %ld\n", status("\nsealed-credentials:"));
 	pthread_barrier_wait(&barrier);
 
