@@ -74,6 +74,17 @@ def parameter(guest, module: str, name: str = "result") -> int:
     return int(guest.check(f"cat /sys/module/{module}/parameters/{name}"))
 
 
+def load_without_moving(guest, name: str) -> None:
+    """KASLR can make any other field spell a sequence. A move leaves the next try a new place."""
+    for _ in range(3):
+        moved = counter(guest, "modules-moved")
+        guest.check(f"load {name}")
+        if counter(guest, "modules-moved") == moved:
+            return
+        guest.check(f"rmmod {name}")
+    raise AssertionError(f"{name} moves wherever it is loaded")
+
+
 def place_of_wrmsr(module, section: str, function: str) -> str:
     text = module.with_suffix(".bin")
     run("objcopy", "-O", "binary", f"--only-section={section}", module, text)
@@ -138,11 +149,9 @@ def test_a_call_that_spells_a_sequence_once_loaded_gets_a_veneer(lawful, records
     lawful.check("load callee")
     target = int(lawful.check("grep -w callee_count /proc/kallsyms").split()[0], 16)
     assert target not in records.veneers()
-    moved = counter(lawful, "modules-moved")
 
-    lawful.check("load caller")
+    load_without_moving(lawful, "caller")
     assert target in records.veneers()
-    assert counter(lawful, "modules-moved") == moved
     assert parameter(lawful, "caller") == 0x10000
 
     lawful.check("rmmod caller callee")
@@ -193,11 +202,10 @@ def test_a_module_whose_own_address_would_spell_a_sequence_moves(lawful, name):
 
 
 def test_per_cpu_data_whose_address_would_spell_a_sequence_moves(lawful, tmp_path):
+    load_without_moving(lawful, "own_percpu")
     moved = counter(lawful, "modules-moved")
-    lawful.check("load own_percpu")
     usual = parameter(lawful, "own_percpu", "address")
     assert parameter(lawful, "own_percpu") == 12
-    assert counter(lawful, "modules-moved") == moved
     lawful.check("rmmod own_percpu")
 
     loading_modules.build(tmp_path, "own_percpu", addend=(WRMSR - usual) % 0x10000)
