@@ -20,6 +20,8 @@ def test_threads_that_race_to_link_a_table_lose_no_store_and_no_table(tmp_path):
     with companion.boot(command_line, files={"/bin/racing_faults": program}) as guest:
         quiet, before = guest.log(), companion.status(guest)
         output = guest.check(f"racing_faults {RACES}", timeout=300)
+        # An idle CPU keeps the last address space that it ran.
+        guest.check("taskset 1 /bin/true; taskset 2 /bin/true")
         after = companion.status(guest)
         print(output)
 

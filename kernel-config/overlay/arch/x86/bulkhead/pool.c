@@ -27,6 +27,8 @@ void __init bulkhead_init_pool(unsigned long first_pfn, unsigned long pages)
 {
 	unsigned long i;
 
+	/* The monitor clears a table as it links it, but the kernel may look sooner. */
+	memset(pfn_to_kaddr(first_pfn), 0, pages * PAGE_SIZE);
 	pool_start = first_pfn;
 	bulkhead_pool_size = pages;
 	never_used = pages;
@@ -130,6 +132,8 @@ static struct page *take_table(int type)
 	if (page) {
 		bulkhead_pool_used++;
 		init_page_count(page);
+		/* The last user may have left a pointer to its lock. */
+		set_page_private(page, 0);
 		if (!bulkhead_active())
 			clear_page(page_address(page));
 	}
