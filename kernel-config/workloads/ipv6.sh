@@ -117,6 +117,8 @@ sockets scatter fd00:dd::2
 
 # A narrow link, then a bad one.
 ip -n router link set left2 mtu 1280
+# At both ends: veth drops without a word what is too long for its peer, and TCP would wait for ever.
+ip -n far link set right2 mtu 1280
 together "sockets stream $far fd00:2::2 300000" "pings fd00:2::2"
 inside near sockets all $far fd00:2::2
 tc qdisc add dev left1 root netem delay 5ms 3ms loss 8% duplicate 3% corrupt 3% reorder 10%
