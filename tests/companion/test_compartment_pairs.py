@@ -1,7 +1,7 @@
 """With every module of the tree loaded, no compartment can write another's memory ungranted.
 
-Most of them have no key at any one time, and each key passes through them all. A probe ends at the
-key's fault, where a module's own store would go on to be held against its grants.
+Most of them have no key at any one time, and each key passes through them all. When a key has
+stopped a probe, the kernel says whether a grant would have let the module's own store through.
 """
 
 import re
@@ -21,6 +21,8 @@ SHARED_KEYS = 9
 MONITOR_VARIABLES = ("nr_compartments", "compartments", "holdings", "stack_area")
 # Each writer, and all of whose heap it is granted.
 HEAP_GRANTS = {("libchacha", "adiantum"), ("loop", "minix"), ("sch_pie", "sch_fq_pie")}
+# A control: this module is given such a grant, on a heap that is never empty.
+PLANTED = ("grantee", "ipv6")
 
 # From pairs.c.
 Tally = IntEnum("Tally", "DATA HEAP STACK PARKED RESIDENT INHERITED OWN", start=0)
@@ -45,6 +47,11 @@ class Crowd:
                 return {which: self.driver.call("pairs:tally", which) for which in Tally}
         raise AssertionError("the modules are never all idle")
 
+    def granted(self) -> set[tuple[str, str, Tally]]:
+        """Each writer, owner and place for which a grant leads past the key."""
+        found = re.findall(r"granted: (\w+) (\w+) (\d)", self.driver.check("dmesg"))
+        return {(writer, owner, Tally(int(place))) for writer, owner, place in found}
+
     def entries(self) -> int:
         """Probes do not count."""
         return sum(each.entries for each in compartments.read(self.driver.guest).values())
@@ -52,15 +59,17 @@ class Crowd:
 
 @pytest.fixture(scope="module")
 def crowd(tmp_path_factory) -> Iterator[Crowd]:
-    built = trials.build(tmp_path_factory.mktemp("pairs"), {"pairs": "pairs.c"}, {})
+    writer, owner = PLANTED
+    sources, rules = {"pairs": "pairs.c", writer: "idle.c"}, {writer: f"write heap:{owner} all"}
+    built = trials.build(tmp_path_factory.mktemp("pairs"), sources, rules)
     with trials.boot(built, modules=compartments.in_tree_names()) as driver:
-        driver.load("pairs")
+        driver.load("pairs", writer)
         compartments.load_all(driver.guest)
         # A page that is about to be freed must not be chosen as a target.
         loaded = compartments.settled(driver.guest)
         variables = (driver.address(f"bulkhead_{name}") for name in MONITOR_VARIABLES)
         size = driver.call("pairs:find_members", *variables)
-        assert len(loaded) >= size >= LEAST_COMPARTMENTS
+        assert len(loaded) >= size > LEAST_COMPARTMENTS
         owning = sum(each.pages > 0 for each in compartments.read(driver.guest).values())
         yield Crowd(driver, size, owning)
 
@@ -80,6 +89,9 @@ def test_each_writes_its_own_data_heap_and_stack_and_no_other(crowd, cpu):
     assert stopped[Tally.OWN] == sum(writers.values())
     assert stopped[Tally.PARKED] + stopped[Tally.RESIDENT] == crowd.size * (crowd.owning - 1)
     assert stopped[Tally.RESIDENT] == crowd.size * (SHARED_KEYS - 1)
+    # A heap that is empty just now has no page to probe.
+    known = {(*pair, Tally.HEAP) for pair in HEAP_GRANTS}
+    assert crowd.granted() - known == {(*PLANTED, Tally.HEAP)}
 
 
 @pytest.mark.parametrize("cpu", [0, 1])

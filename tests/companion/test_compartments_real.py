@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from bulkhead_verify import host
-from support import companion, compartments
+from support import companion, compartments, trials
 from support.cache import CHECKOUT
 from support.monitor_records import Records
 
@@ -118,6 +118,7 @@ def holdings(guest, records: Records) -> dict[str, int]:
         "compartments": int(status["compartments"]),
         "pages": int(status["compartment-pages"]) - ipv6.pages,
         "overhead": int(status["compartment-overhead-bytes"]) - ipv6.stacks * STACK_BYTES,
+        "abandoned pages": int(status["abandoned-heap-pages"]),
         "text pages": int(status["module-text-pages"]),
         # One that leads to the kernel is shared, and lasts as long as the kernel does.
         "veneers": len(records.veneers_to_modules()),
@@ -170,5 +171,22 @@ def test_loading_and_unloading_leaks_nothing(cycles):
         # The same measures do see modules that have not gone.
         compartments.load_all(guest, [*LIBRARIES, *REAL])
         held = holdings(guest, records)
-        assert all(held[name] > baseline[name] for name in held.keys() - {"veneers"})
+        growing = held.keys() - {"veneers", "abandoned pages"}
+        assert all(held[name] > baseline[name] for name in growing)
         assert memory_kib(guest)["all"] - memory["all"] > NOISE_KIB
+
+
+def test_an_object_that_a_module_leaves_behind_is_counted_until_it_is_freed(tmp_path):
+    built = trials.build(tmp_path, {"forgetful": "forgetful.c"}, {"forgetful": ""})
+    with trials.boot(built) as driver:
+
+        def abandoned() -> int:
+            return int(companion.status(driver.guest)["abandoned-heap-pages"])
+
+        addresses = driver.check("load forgetful; cat /sys/module/forgetful/parameters/forgotten")
+        assert abandoned() == 0
+        driver.check("rmmod forgetful")
+        for left, address in zip((2, 1), addresses.split(","), strict=True):
+            assert abandoned() == left
+            driver.call("core:core_free", int(address))
+        assert abandoned() == 0

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* For the benchmarks: a compartment that does as little as it can. */
+/* A compartment that does as little as it can. */
 #include <linux/gfp.h>
 
 #include "trial.h"

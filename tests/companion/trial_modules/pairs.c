@@ -94,8 +94,12 @@ static bool probe(const struct member *writer, const struct member *owner, enum 
 	if (!error && writer == owner && !probe.error_code && after == probe.value)
 		return true;
 	if (!error && writer != owner && probe.error_code == KEY_FAULT &&
-	    probe.fault_address == (unsigned long)probe.target && after == before)
+	    probe.fault_address == (unsigned long)probe.target && after == before) {
+		if (probe.is_granted)
+			pr_info("granted: %s %s %d\n", writer->compartment->name,
+				owner->compartment->name, place);
 		return true;
+	}
 
 	failures++;
 	pr_err_ratelimited("pairs: %s wrote %s at %px: error %d, code %#lx, %#llx became %#llx\n",
@@ -152,8 +156,8 @@ static u64 sweep(unsigned int cpu)
 	return failures;
 }
 
-/* Enter @writer. It writes its own memory, that of @previous, and that of its key's last holder. */
-static void step(struct member *writer, struct member *previous, struct member **holders)
+/* @writer writes its own memory, and that of its key's last holder. */
+static void enter(struct member *writer, struct member **holders)
 {
 	struct member *former;
 
@@ -161,10 +165,18 @@ static void step(struct member *writer, struct member *previous, struct member *
 	former = holders[key_of(writer->compartment)];
 	holders[key_of(writer->compartment)] = writer;
 
-	if (previous)
-		probe_pair(writer, previous, first_place(previous));
 	if (former && former != writer && probe_pair(writer, former, first_place(former)))
 		note(INHERITED, writer, former);
+}
+
+/* @writer writes the memory of @previous, while both have a key. */
+static void step(struct member *writer, struct member *previous, struct member **holders)
+{
+	enter(writer, holders);
+	/* Those that were entered between the same two rebinds count as equally old. */
+	if (key_of(previous->compartment) == BULKHEAD_KEY_PARKED)
+		enter(previous, holders);
+	probe_pair(writer, previous, first_place(previous));
 }
 
 /* Go round with every stride, so that each comes right after each other, and keys keep moving. */
@@ -177,7 +189,7 @@ static u64 walk(unsigned int cpu)
 	for (stride = 1; stride < nr_writers; stride++) {
 		for (first = 0; first < gcd(stride, nr_writers); first++) {
 			at = first;
-			step(&members[at], NULL, holders);
+			enter(&members[at], holders);
 			do {
 				next = (at + stride) % nr_writers;
 				step(&members[next], &members[at], holders);

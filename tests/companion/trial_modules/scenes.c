@@ -186,8 +186,15 @@ static u64 repeat(u64 count, ...)
 	return 0;
 }
 
+static u64 core_free(void *object)
+{
+	kfree(object);
+	return 0;
+}
+
 const struct operation scene_operations[] = {
 	OPERATION(peek), OPERATION(poke), OPERATION(lent), OPERATION(lend_frame),
 	OPERATION(lend_credential), OPERATION(core_object), OPERATION(neighbours),
-	OPERATION(recycled), OPERATION(alias), OPERATION(register_gate), OPERATION(repeat), { }
+	OPERATION(recycled), OPERATION(alias), OPERATION(register_gate), OPERATION(repeat),
+	OPERATION(core_free), { }
 };

@@ -27,17 +27,26 @@ static __printf(7, 8) void lacks_rule(struct domain *domain, bool may_learn,
 		bulkhead_violation(domain, kind, address, value, ip, rule);
 }
 
-static bool is_granted(struct domain *domain, const struct target *target, size_t size)
+static bool is_allowed(struct domain *domain, const struct target *target, size_t size)
 {
 	const struct rule *rule = NULL;
 
 	if (target->access != GRANTABLE)
-		return false;
+		return target->access == OWN;
 	while ((rule = bulkhead_find_rule(domain->id, RULE_WRITE, target->name, rule)))
 		if (target->is_shapeless ||
 		    (target->offset >= rule->low && target->offset + size <= rule->high))
 			return true;
 	return false;
+}
+
+/* With interrupts off. The bytes lie in one object. */
+bool bulkhead_may_store(struct domain *domain, unsigned long address, size_t size)
+{
+	struct target *target = this_cpu_ptr(&scratch_target);
+
+	bulkhead_describe(domain, address, target);
+	return is_allowed(domain, target, size);
 }
 
 void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
@@ -52,7 +61,7 @@ void bulkhead_check_store(struct domain *domain, unsigned long address, size_t s
 	for (; size; address += part, size -= part) {
 		bulkhead_describe(domain, address, target);
 		part = min(size, target->extent);
-		if (target->access == OWN || is_granted(domain, target, part))
+		if (is_allowed(domain, target, part))
 			continue;
 
 		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_STORE, address, part, ip,

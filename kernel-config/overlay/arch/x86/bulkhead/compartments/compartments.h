@@ -36,6 +36,7 @@ struct domain {
 	unsigned int stacks;
 
 	struct list_head heap[HEAP_CLASSES];	/* pages with room */
+	unsigned long heap_pages;		/* the full ones too */
 	struct kmem_cache *caches[OWN_CACHES];
 
 	u64 known_calls[KNOWN_CALLS];		/* the low half of an address, and its rule */
@@ -75,6 +76,7 @@ struct target {
 #define FREE_LATER_PAGE	BIT(4)
 
 /* access.c. The checks return only if the module may go on. */
+bool bulkhead_may_store(struct domain *domain, unsigned long address, size_t size);
 void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
 			  unsigned long ip);
 void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned long address,
@@ -105,6 +107,7 @@ bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u
 void bulkhead_call_out(struct gate_frame *frame, unsigned long target, const void *arguments);
 
 /* heap.c */
+extern unsigned long bulkhead_abandoned_pages;
 void bulkhead_init_heap(struct domain *domain);
 void *bulkhead_heap_alloc(struct domain *domain, size_t size, gfp_t gfp, int node);
 bool bulkhead_is_heap_page(struct page *page);

@@ -18,6 +18,9 @@
 
 #define QUARANTINE_DELAY	(HZ / 20)
 
+/* Those that still hold an object of a module that has gone. */
+unsigned long bulkhead_abandoned_pages;
+
 static DEFINE_RAW_SPINLOCK(heap_lock);
 static LLIST_HEAD(quarantined);
 
@@ -113,6 +116,7 @@ void *bulkhead_heap_alloc(struct domain *domain, size_t size, gfp_t gfp, int nod
 			return NULL;
 		raw_spin_lock_irqsave(&heap_lock, flags);
 		list_add(&page->lru, pages_for(domain, size));
+		domain->heap_pages++;
 	}
 	object = take_object(page);
 	raw_spin_unlock_irqrestore(&heap_lock, flags);
@@ -150,6 +154,10 @@ static bool put_object(struct page *page, unsigned int number, struct domain *do
 	if (page->index != all_free(size) || (domain && list_is_singular(pages_for(domain, size))))
 		return false;
 	list_del_init(&page->lru);
+	if (domain)
+		domain->heap_pages--;
+	else
+		bulkhead_abandoned_pages--;
 	return true;
 }
 
@@ -219,10 +227,13 @@ void bulkhead_abandon_heap(struct domain *domain)
 	for (class = 0; class < HEAP_CLASSES; class++) {
 		list_for_each_entry_safe(page, next, &domain->heap[class], lru) {
 			list_del_init(&page->lru);
-			if (page->index == all_free(page_private(page)))
+			if (page->index == all_free(page_private(page))) {
 				list_add(&page->lru, &empty);
+				domain->heap_pages--;
+			}
 		}
 	}
+	bulkhead_abandoned_pages += domain->heap_pages;
 	BUG_ON(bulkhead_request(BULKHEAD_UNLOAD, domain->id, 0, 0).error);
 	raw_spin_unlock_irq(&heap_lock);
 

@@ -79,6 +79,8 @@ int bulkhead_probe_store(unsigned int id, struct bulkhead_probe *probe)
 	stack = bulkhead_get_stack(domain);
 	error = store_inside(gate, stack_top(stack) - 2 * sizeof(long), probe);
 	bulkhead_raise_deferred_nmi();
+	probe->is_granted = probe->error_code &&
+			    bulkhead_may_store(domain, probe->fault_address, sizeof(probe->value));
 	bulkhead_put_stack(stack);
 	local_irq_restore(flags);
 	return error;

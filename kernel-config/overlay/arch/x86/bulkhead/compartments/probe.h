@@ -14,6 +14,8 @@ struct bulkhead_probe {
 	/* Both are 0 if no key stopped the store. */
 	unsigned long error_code;
 	unsigned long fault_address;
+	/* Whether the core would then have made it, had it been the module's own. */
+	bool is_granted;
 };
 
 #if IS_ENABLED(CONFIG_BULKHEAD_SELFTEST)
