@@ -27,8 +27,6 @@ void __init bulkhead_init_pool(unsigned long first_pfn, unsigned long pages)
 {
 	unsigned long i;
 
-	/* The monitor clears a table as it links it, but the kernel may look sooner. */
-	memset(pfn_to_kaddr(first_pfn), 0, pages * PAGE_SIZE);
 	pool_start = first_pfn;
 	bulkhead_pool_size = pages;
 	never_used = pages;
