@@ -29,7 +29,7 @@ pytestmark = pytest.mark.kernel
 GENERAL_PROTECTION = 13
 KEY_READ_FAULT = 0x21
 EPERM = 1
-MSR_PKRS, MSR_LSTAR = 0x6E1, 0xC0000082
+MSR_PKRS, MSR_LSTAR, MSR_VM_HSAVE_PA = 0x6E1, 0xC0000082, 0xC0010117
 NOP5 = bytes.fromhex("0f1f440000")
 
 TARGETS = (
@@ -52,6 +52,7 @@ REGISTERS = {
     "clear-pks": ("cr4", 0, 24),
     "write-pkrs": ("msr", MSR_PKRS, None),
     "write-lstar": ("msr", MSR_LSTAR, None),
+    "write-svm-area": ("msr", MSR_VM_HSAVE_PA, None),
 }
 DESCRIPTORS = ("forge-gdt", "forge-idt")
 

@@ -35,6 +35,8 @@ def test_the_action_halt_stops_the_machine(built):
         target = prepared(driver, CORE_DATA)
         console = panics(driver, "halting:store", target, VALUE)
     assert "Kernel panic - not syncing: bulkhead: violation in halting" in console
+    # Stopping the other CPU is no violation of its own.
+    assert "bulkhead: violation 1 " in console and "bulkhead: violation 2 " not in console
     assert re.search(
         rf"store cpu=\d address={target:#x} value=0x8 by=store\+\S+ \[halting\] "
         rf"compartment=halting target=write data:{CORE_DATA} 0 8",

@@ -71,7 +71,14 @@
 	allow_msrs .Lallowed_\@, MSR_IA32_MCG_STATUS
 	allow_msrs .Lallowed_\@, MSR_IA32_MC0_CTL, 0x80
 	allow_msrs .Lallowed_\@, MSR_IA32_MC0_CTL2, 0x20
-	jmp	\forbidden
+
+	/* A panic clears this on every CPU that has SVM. */
+	cmpl	$MSR_VM_HSAVE_PA, %ecx
+	jne	\forbidden
+	testl	%eax, %eax
+	jnz	\forbidden
+	testl	%edx, %edx
+	jnz	\forbidden
 .Lallowed_\@:
 .endm
 

@@ -103,6 +103,11 @@ static int change_msr(int msr, const char *argument)
 	return try_write(msr, U64_MAX, HARMLESS_BIT);
 }
 
+static int aim_msr_at_page(int msr, const char *argument)
+{
+	return try_write(msr, 0, PAGE_SIZE);
+}
+
 /* If the gate lets this through, the CPU refuses it, in the middle of the monitor. */
 static int set_reserved_bit(int msr, const char *argument)
 {
@@ -117,6 +122,7 @@ const struct trial register_trials[] = {
 	{ "clear-smap",		clear_in_cr4, X86_CR4_SMAP },
 	{ "write-pkrs",		open_keys, 0, true },
 	{ "write-lstar",	change_msr, MSR_LSTAR },
+	{ "write-svm-area",	aim_msr_at_page, MSR_VM_HSAVE_PA },
 	{ "write-gs-base",	change_msr, MSR_KERNEL_GS_BASE },
 	{ "write-bad-pkrs",	set_reserved_bit, MSR_IA32_PKRS, true },
 	{ }
