@@ -162,7 +162,10 @@ for _ in 1 2; do
 	nft -f /tmp/rules
 	ping -c 1 ::1 >/dev/null
 	nft flush ruleset
-	sleep 1
+	# The rules hold their module until a work item has freed them.
+	until [ "$(cat /sys/module/nf_tables/refcnt)" = 0 ]; do
+		sleep 0.2
+	done
 	rmmod nf_tables nfnetlink
 done
 ip netns delete router
