@@ -143,9 +143,10 @@ inside router nft -f /tmp/rules
 nft monitor >/dev/null &
 monitor=$!
 nsenter -n/run/netns/far nft monitor >/dev/null &
+far_monitor=$!
 together traffic "changes far"
 # A monitor that falls behind ends by itself.
-may_fail kill $monitor $!
+may_fail kill $monitor $far_monitor
 together "sockets all /proc/self/ns/net ::1" "sockets stream /run/netns/router fd00:1::2 900000"
 together "inside far sockets all /proc/$$/ns/net fd00:1::1" "changes router"
 sleep 3
@@ -153,6 +154,8 @@ nft list ruleset >/dev/null
 nft flush table ip6 learning
 nft delete table ip6 learning
 inside router nft flush ruleset
+# A closing socket may keep this namespace, and so its rules and their module.
+inside far nft flush ruleset
 ip netns delete far
 sleep 3
 may_fail rmmod nf_tables nfnetlink libcrc32c crc32c_generic
@@ -163,9 +166,7 @@ for _ in 1 2; do
 	ping -c 1 ::1 >/dev/null
 	nft flush ruleset
 	# The rules hold their module until a work item has freed them.
-	until [ "$(cat /sys/module/nf_tables/refcnt)" = 0 ]; do
-		sleep 0.2
-	done
+	timeout 60 sh -c 'until grep -qx 0 /sys/module/nf_tables/refcnt; do sleep 0.2; done'
 	rmmod nf_tables nfnetlink
 done
 ip netns delete router
