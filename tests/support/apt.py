@@ -8,6 +8,8 @@ from pathlib import Path
 from support.cache import BUILD, filled
 from support.process import run
 
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
 
 def dependencies(package: str, pattern: str, options: Sequence[str] = ()) -> list[str]:
     """The direct dependencies of `package` whose names start with the regular expression."""
@@ -33,22 +35,46 @@ def unpack(*packages: str, options: Sequence[str] = ()) -> Path:
 
 def foreign(architecture: str) -> list[str]:
     """Options that show apt another architecture's packages, and leave the machine as it is."""
+    return _private_state(
+        architecture, {"APT::Architecture": architecture, "APT::Architectures": architecture}
+    )
+
+
+def suite(name: str) -> list[str]:
+    """Options that show apt one suite, such as `trixie-security`, on the machine's own mirror."""
+    label = "Debian-Security" if name.endswith("-security") else "Debian"
+    mirror = run("apt-get", "indextargets", "--format=$(REPO_URI)", f"Label: {label}").split()[0]
+    return _private_state(name, {}, f"deb [signed-by={KEYRING}] {mirror} {name} main\n")
+
+
+def versions(options: Sequence[str], pattern: str) -> dict[str, str]:
+    """The newest version of each package whose whole name matches the regular expression."""
+    names = run("apt-cache", *options, "pkgnames").split()
+    wanted = [name for name in names if re.fullmatch(pattern, name)]
+    records = run("apt-cache", *options, "--no-all-versions", "show", *wanted) if wanted else ""
+    return dict(re.findall(r"^Package: (\S+)$(?:\n.+)*?\nVersion: (\S+)$", records, re.MULTILINE))
+
+
+def _private_state(name: str, settings: dict, sources: str | None = None) -> list[str]:
     # The archive drops old kernels, so lists are good for a day.
-    state = BUILD / "apt" / f"{architecture}-{date.today()}"
-    settings = {
-        "APT::Architecture": architecture,
-        "APT::Architectures": architecture,
+    state = BUILD / "apt" / f"{name}-{date.today()}"
+    settings = settings | {
         "Dir::State": state,
         "Dir::State::status": state / "status",
         "Dir::Cache": state / "cache",
+        "Dir::Cache::pkgcache": "pkgcache.bin",
         "Acquire::Languages": "none",
     }
+    if sources:
+        settings |= {"Dir::Etc::sourcelist": state / "sources.list", "Dir::Etc::sourceparts": "-"}
     options = [word for name, value in settings.items() for word in ("-o", f"{name}={value}")]
 
     def update(_):
         (state / "lists/partial").mkdir(parents=True)
         (state / "cache/archives/partial").mkdir(parents=True)
         (state / "status").touch()
+        if sources:
+            (state / "sources.list").write_text(sources)
         run("apt-get", *options, "-o", "Acquire::Retries=3", "update")
 
     filled(state, update)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from support import apt
+from support import apt, releases
 
 KERNELS = {
     "6.1": "linux-image-amd64",
@@ -30,8 +30,12 @@ class Kernel:
 
 @cache
 def fetch(name: str) -> Kernel:
-    (package,) = apt.dependencies(KERNELS[name], "linux-image-")
-    return _kernel(name, apt.unpack(package))
+    """A kernel of `KERNELS`, or any name that `releases.find` takes."""
+    if name in KERNELS:
+        (package,) = apt.dependencies(KERNELS[name], "linux-image-")
+        return _kernel(name, apt.unpack(package))
+    build = releases.find(name)
+    return _kernel(name, apt.unpack(*build.packages(), options=build.apt_options))
 
 
 @cache
@@ -42,10 +46,14 @@ def fetch_arm64(name: str) -> Kernel:
 
 
 def _kernel(name: str, root: Path) -> Kernel:
-    (modules,) = root.glob("lib/modules/*")
+    (modules,) = (*root.glob("lib/modules/*"), *root.glob("usr/lib/modules/*"))
     release = modules.name
-    boot = root / "boot"
-    return Kernel(name, release, boot / f"vmlinuz-{release}", modules, boot / f"config-{release}")
+
+    def locate(file):
+        in_boot = root / "boot" / f"{file}-{release}"
+        return in_boot if in_boot.is_file() else modules / file
+
+    return Kernel(name, release, locate("vmlinuz"), modules, locate("config"))
 
 
 @cache

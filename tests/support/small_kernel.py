@@ -1,88 +1,123 @@
-"""A small kernel built from Debian's source, for the tests that need a build tree."""
+"""Small kernels built from Debian's sources, for the tests that need a build tree."""
 
 import hashlib
 import shutil
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from support import apt, kbuild
+from support import apt, kbuild, releases
 from support.cache import BUILD, filled, locked
 from support.process import run
 
-SOURCE = "linux-source-6.1"
-FRAGMENT = Path(__file__).with_suffix(".config")
+CONFIGS = Path(__file__).with_name("small_kernels")
 
 
-def vmlinux() -> Path:
-    """The kernel as linked, with symbols and relocations. Shared: copy before changing it."""
-    return _built() / "vmlinux.pristine"
+@dataclass(frozen=True)
+class SmallKernel:
+    series: str
+    fragments: tuple[str, ...]  # in CONFIGS, added to `make tinyconfig` and common.config
+    variables: tuple[str, ...] = ()  # for every `make`
+    built_in: Path | None = None  # a C file of ours to link in
 
+    def vmlinux(self) -> Path:
+        """The kernel as linked, with symbols. Shared: copy before changing it."""
+        return self.headers() / "vmlinux.pristine"
 
-def bzimage() -> Path:
-    """The same kernel, packed, with an EFI stub. Shared too."""
-    return _built() / "bzImage.pristine"
+    def bzimage(self) -> Path:
+        """The same kernel, packed, with an EFI stub. Shared too."""
+        return self.headers() / "bzImage.pristine"
 
+    def headers(self) -> Path:
+        """The build's output directory, to build external modules against. Change nothing."""
+        inputs = [*self._fragments, *filter(None, [self.built_in])]
+        recipe = b"".join(path.read_bytes() for path in inputs) + " ".join(self.variables).encode()
+        name = f"{self.series}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+        return filled(BUILD / "small-kernel" / name, self._compile_into)
 
-def headers() -> Path:
-    """The build's output directory, to build external modules against. Change nothing in it."""
-    return _built()
+    def release(self) -> str:
+        return (self.headers() / "include/config/kernel.release").read_text().strip()
 
+    def make(self, tree: Path, *arguments: str) -> str:
+        return kbuild.make(tree, *self.variables, *arguments)
 
-def release() -> str:
-    return (_built() / "include/config/kernel.release").read_text().strip()
+    def build_module(self, source: Path, directory: Path) -> Path:
+        """Build a copy of `source` in the new `directory`, and return its one .ko, unsigned."""
+        shutil.copytree(source, directory)
+        self.make(self.headers(), f"M={directory}", "modules")
+        (module,) = directory.glob("*.ko")
+        return module
 
+    def signing_key(self) -> Path:
+        """The private key and certificate that the build made, and that the kernel trusts."""
+        return self.headers() / "certs/signing_key.pem"
 
-def build_module(source: Path, directory: Path) -> Path:
-    """Build a copy of `source` in the new `directory`, and return its one .ko, unsigned."""
-    shutil.copytree(source, directory)
-    kbuild.make(_built(), f"M={directory}", "modules")
-    (module,) = directory.glob("*.ko")
-    return module
+    @contextmanager
+    def build_tree(self):
+        """The build's output directory for the caller alone, its vmlinux as the linker left it.
 
+        A copy would not do: Kbuild rebuilds everything in a tree that has moved.
+        """
+        tree = self.headers()
+        with locked(tree / "in-use"):
+            shutil.copy(tree / "vmlinux.pristine", tree / "vmlinux")
+            yield tree
 
-def signing_key() -> Path:
-    """The private key and certificate that the build made, and that the kernel trusts."""
-    return _built() / "certs/signing_key.pem"
+    @property
+    def _fragments(self) -> list[Path]:
+        return [CONFIGS / f"{name}.config" for name in ("common", *self.fragments)]
 
-
-@contextmanager
-def build_tree():
-    """The build's output directory for the caller alone, its vmlinux as the linker left it.
-
-    A copy would not do: Kbuild rebuilds everything in a tree that has moved.
-    """
-    tree = _built()
-    with locked(tree / "in-use"):
-        shutil.copy(tree / "vmlinux.pristine", tree / "vmlinux")
-        yield tree
-
-
-def _built() -> Path:
-    def compile_into(tree):
-        kbuild.make(_source(), f"O={tree}", "tinyconfig")
-        _apply_fragment(tree)
-        kbuild.make(tree, "modules")
-        kbuild.make(tree, "bzImage")
+    def _compile_into(self, tree: Path) -> None:
+        source = (
+            _with_built_in(self.series, self.built_in) if self.built_in else _source(self.series)
+        )
+        self.make(source, f"O={tree}", "tinyconfig")
+        config = tree / ".config"
+        run(source / "scripts/kconfig/merge_config.sh", "-m", config, *self._fragments, cwd=tree)
+        self.make(tree, "olddefconfig")
+        # Kconfig drops an option without a word when its dependencies are not met.
+        lines = (line for path in self._fragments for line in path.read_text().splitlines())
+        wanted = {line for line in lines if line.startswith("CONFIG_")}
+        if dropped := wanted - set(config.read_text().splitlines()):
+            raise RuntimeError(f"{self.series}: Kconfig dropped {', '.join(sorted(dropped))}")
+        self.make(tree, "modules")
+        self.make(tree, "bzImage")
         shutil.copy(tree / "arch/x86/boot/bzImage", tree / "bzImage.pristine")
         shutil.copy(tree / "vmlinux", tree / "vmlinux.pristine")
 
-    digest = hashlib.sha256(FRAGMENT.read_bytes()).hexdigest()[:12]
-    return filled(BUILD / "small-kernel" / digest, compile_into)
 
+def _source(series: str) -> Path:
+    package = f"linux-source-{series}"
 
-def _source() -> Path:
     def extract(tree):
-        archive = apt.unpack(SOURCE) / "usr/src" / f"{SOURCE}.tar.xz"
+        root = apt.unpack(package, options=releases.find(series).apt_options)
+        archive = root / "usr/src" / f"{package}.tar.xz"
         run("tar", "-I", "xz -T0", "-xf", archive, "-C", tree, "--strip-components=1")
 
-    return filled(BUILD / "small-kernel" / "source", extract)
+    return filled(BUILD / "small-kernel" / f"source-{series}", extract)
 
 
-def _apply_fragment(tree: Path) -> None:
-    config = tree / ".config"
-    run(_source() / "scripts/kconfig/merge_config.sh", "-m", config, FRAGMENT, cwd=tree)
-    kbuild.make(tree, "olddefconfig")
-    # Kconfig drops an option without a word when its dependencies are not met.
-    wanted = {line for line in FRAGMENT.read_text().splitlines() if line.startswith("CONFIG_")}
-    if dropped := wanted - set(config.read_text().splitlines()):
-        raise RuntimeError(f"{FRAGMENT.name}: Kconfig dropped {', '.join(sorted(dropped))}")
+def _with_built_in(series: str, file: Path) -> Path:
+    """The same source, as hard links, with one more file in drivers/misc."""
+
+    def link(tree):
+        run("cp", "-al", f"{_source(series)}/.", tree)
+        makefile = tree / "drivers/misc/Makefile"
+        rules = makefile.read_text()
+        makefile.unlink()  # the other source shares it
+        makefile.write_text(f"{rules}obj-y += {file.stem}.o\n")
+
+    tree = filled(BUILD / "small-kernel" / f"source-{series}-{file.stem}", link)
+    shutil.copy(file, tree / "drivers/misc")
+    return tree
+
+
+LINUX_6_1 = SmallKernel("6.1", ("old-mitigations",))
+LINUX_6_12 = SmallKernel("6.12", ("mitigations",))
+LINUX_7_3 = SmallKernel("7.3", ("mitigations",))
+CLANG = SmallKernel("6.12", ("mitigations", "clang"), ("LLVM=-19",), CONFIGS / "planted_types.c")
+
+# Most tests need only the first.
+vmlinux, bzimage, headers = LINUX_6_1.vmlinux, LINUX_6_1.bzimage, LINUX_6_1.headers
+release, signing_key = LINUX_6_1.release, LINUX_6_1.signing_key
+build_module, build_tree = LINUX_6_1.build_module, LINUX_6_1.build_tree
