@@ -80,8 +80,7 @@ class SmallKernel:
         wanted = {line for line in lines if line.startswith("CONFIG_")}
         if dropped := wanted - set(config.read_text().splitlines()):
             raise RuntimeError(f"{self.series}: Kconfig dropped {', '.join(sorted(dropped))}")
-        self.make(tree, "modules")
-        self.make(tree, "bzImage")
+        self.make(tree, "bzImage", "modules")
         shutil.copy(tree / "arch/x86/boot/bzImage", tree / "bzImage.pristine")
         shutil.copy(tree / "vmlinux", tree / "vmlinux.pristine")
 
