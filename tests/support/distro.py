@@ -34,8 +34,7 @@ def fetch(name: str) -> Kernel:
     if name in KERNELS:
         (package,) = apt.dependencies(KERNELS[name], "linux-image-")
         return _kernel(name, apt.unpack(package))
-    build = releases.find(name)
-    return _kernel(name, apt.unpack(*build.packages(), options=build.apt_options))
+    return _kernel(name, releases.find(name).unpack())
 
 
 @cache

@@ -5,8 +5,9 @@ Debian 13's own series is `debian13`, since Debian 12 builds it too, with an old
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 
 from support import apt
 
@@ -26,6 +27,7 @@ class Build:
     package: str
     version: str
     suite: str
+    previous: "Build | None" = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -40,7 +42,16 @@ class Build:
     def apt_options(self) -> list[str]:
         return apt.suite(self.suite)
 
-    def packages(self) -> list[str]:
+    def unpack(self) -> Path:
+        """Its files or, if the mirror lists the package but lacks it, the previous build's."""
+        try:
+            return apt.unpack(*self._packages(), options=self.apt_options)
+        except RuntimeError as error:
+            if not self.previous or "404  Not Found" not in str(error):
+                raise
+            return self.previous.unpack()
+
+    def _packages(self) -> list[str]:
         """From 6.19 on the image package is empty, and depends on those that hold the files."""
         release = re.escape(self.package.removeprefix("linux-image-"))
         parts = apt.versions(self.apt_options, f"linux-(base|binary|modules)-{release}")
@@ -74,4 +85,7 @@ def _newest_in(suites: tuple[str, ...]) -> dict[str, Build]:
         for package, version in apt.versions(apt.suite(suite), _IMAGE).items():
             series, flavour = re.fullmatch(_IMAGE, package).groups("generic")
             builds.append(Build(series, flavour, package, version, suite))
-    return {build.name: build for build in sorted(builds, key=lambda build: build.order)}
+    newest = {}
+    for build in sorted(builds, key=lambda build: build.order):
+        newest[build.name] = replace(build, previous=newest.get(build.name))
+    return newest
