@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
 
 
 def _rewrite(data: bytes, settings: Settings) -> Rewrite:
-    before = audit(data, settings)
+    before = _excused(audit(data, settings), settings)
     program = before.scanner.program
     if not _left_to_do(before, settings):
         return Rewrite(data, before.scan, before.scan)
@@ -70,9 +71,31 @@ def _rewrite(data: bytes, settings: Settings) -> Rewrite:
     outcome = _edit(before, settings, {})
     if program.host:
         outcome = _settle_layout(program, settings, outcome)
-    after = audit(outcome.output, settings)
+    after = _excused(audit(outcome.output, settings), settings)
     refusals = tuple(Refusal(f, _cause(f, outcome.causes)) for f in _left_to_do(after, settings))
     return Rewrite(outcome.output, before.scan, after.scan, outcome.edits, refusals)
+
+
+def _excused(scanned: Audit, settings: Settings) -> Audit:
+    """The audit under the user's allow-list. Forms that a report hides are counted last."""
+    if not settings.excuse:
+        return scanned
+
+    def form(finding: Finding) -> tuple[str, int, str, str, str]:
+        return finding.section, finding.offset, finding.pattern, finding.kind, finding.status
+
+    forms = {form(finding): finding for finding in scanned.scan.findings}
+    for _, finding in scanned.hits:
+        forms.setdefault(form(finding), finding)
+    judged = dict(
+        zip(forms, settings.excuse(list(forms.values()), scanned.scan.is_image), strict=True)
+    )
+    return scanned._replace(
+        scan=replace(scanned.scan, findings=tuple(judged[form(f)] for f in scanned.scan.findings)),
+        hits=[
+            (hit, judged[form(f)] if judged[form(f)].allowed_by else f) for hit, f in scanned.hits
+        ],
+    )
 
 
 def _left_to_do(scanned: Audit, settings: Settings) -> list[Finding]:
@@ -141,7 +164,8 @@ def _settle_layout(program: Program, settings: Settings, outcome: _Outcome) -> _
         reserved = {
             index: _with_slack(program, index, size, reserved) for index, size in grown.items()
         }
-        outcome = _edit(audit(program.elf.data, settings, reserved), settings, reserved)
+        scanned = _excused(audit(program.elf.data, settings, reserved), settings)
+        outcome = _edit(scanned, settings, reserved)
     return outcome
 
 

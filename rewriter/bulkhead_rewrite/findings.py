@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,8 @@ class Settings:
     excerpts: bool = False  # keep what the HTML report draws
     # What other modules export, each by its offset in its page.
     module_exports: Mapping[str, int] = field(default_factory=dict)
+    # For a rewrite: a file's findings, and whether it is an image, as the user's allow-list has it.
+    excuse: Callable[[Sequence[Finding], bool], Sequence[Finding]] | None = None
 
 
 @dataclass(frozen=True)
