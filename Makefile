@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal --durations=10
 SHELL_SCRIPTS := .ci/run scripts/install-packages kernel-config/build.sh \
 	$(shell find rewriter verify tests kernel-config/workloads -name '*.sh')
 
-.PHONY: test quick accept bench lint demo kernel policies setup clean
+.PHONY: test quick accept survey bench lint demo kernel policies setup clean
 
 test: lint
 	$(PYTEST) -m "not accept"
@@ -19,6 +19,11 @@ quick: lint
 
 accept: setup
 	$(PYTEST) -m accept
+
+# Every kernel in Debian's archive, or those named in ONLY. With KEEP=1, one that has passed is not
+# tried again after a change to the source. See docs/kernels.md.
+survey: setup
+	@PYTHONPATH=tests $(BIN)/python -m survey --jobs=$(JOBS) $(if $(KEEP),--keep-passed) $(ONLY)
 
 bench: setup
 	@PYTHONPATH=tests $(BIN)/python -m bench $(ONLY)

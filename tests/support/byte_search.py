@@ -5,6 +5,8 @@ import struct
 import subprocess
 from pathlib import Path
 
+from support import image_symbols
+
 UNPACKERS = {b"\x1f\x8b": "gzip", b"\xfd7": "xz", b"\x28\xb5": "zstd", b"\x02\x21": "lz4"}
 
 
@@ -76,15 +78,31 @@ def section(elf: bytes, name: str) -> bytes:
 
 
 def search(path: Path, patterns=PATTERNS) -> list[tuple[str, str, int]]:
-    """The pattern, section and offset of every match in an executable section, sorted."""
+    """The pattern, section and offset of every match in code, sorted."""
     found = []
-    for name, flags, _, code in sections(unpacked(path.read_bytes())):
-        for pattern, expression in patterns.items() if flags & 4 else ():
-            compiled, start = re.compile(expression), 0
-            while match := compiled.search(code, start):
+    for name, content, code in _code(unpacked(path.read_bytes())):
+        for pattern, expression in patterns.items():
+            compiled, start = re.compile(expression), code.start
+            while match := compiled.search(content, start, code.stop):
                 found.append((pattern, name, match.start()))
                 start = match.start() + 1
     return sorted(found)
+
+
+def _code(elf: bytes):
+    """Yield the name and content of each executable section, and the offsets that are code."""
+    found = list(sections(elf))
+    addresses = {name: address for name, _, address, _ in found}
+    for name, flags, address, content in found:
+        if flags & 4 and name == ".data" and address:  # only for the kexec trampoline's sake
+            symbols = image_symbols.addresses(section(elf, ".rodata"), addresses[".text"])
+            start, end = (
+                symbols[f"__relocate_kernel_{edge}"] - address for edge in ("start", "end")
+            )
+            assert 0 <= start < end <= len(content)
+            yield name, content, range(start, end)
+        elif flags & 4:
+            yield name, content, range(len(content))
 
 
 def stored(file: dict, **wanted) -> list[tuple[str, str, int]]:

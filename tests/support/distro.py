@@ -37,6 +37,10 @@ def fetch(name: str) -> Kernel:
     return _kernel(name, releases.find(name).unpack())
 
 
+def of_build(build: releases.Build) -> Kernel:
+    return _kernel(build.name, build.unpack())
+
+
 @cache
 def fetch_arm64(name: str) -> Kernel:
     options = apt.foreign("arm64")

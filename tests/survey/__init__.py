@@ -1,0 +1,1 @@
+"""`make survey`: audit, rewrite, verify and boot every kernel in Debian's archive."""
