@@ -81,7 +81,8 @@ def test_a_rewritten_image_passes_the_audit(kernel, rewritten, tmp_path):
     assert statuses(file) == {"gate", "allowed"}
     assert_lints_as_well(image, kernel.image, tmp_path)
     old, new = (byte_search.bzimage_payload(path.read_bytes()) for path in (kernel.image, image))
-    assert (new[:2], len(new)) == (old[:2], len(old))
+    assert new[:2] == old[:2]
+    assert image.stat().st_size <= 1.02 * kernel.image.stat().st_size
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def test_a_gzip_image_holds_the_same_rewrite_as_the_stock_one(vmlinux, rewritten
 
 
 @pytest.mark.kernel
-def test_an_image_whose_payload_no_longer_fits(vmlinux, tmp_path):
+def test_a_payload_that_neither_fits_nor_can_grow(vmlinux, tmp_path):
     tightest = ["lz4", "-l", "-12", "-c"]
     put(tmp_path / "tight", bzimage(payload_of(vmlinux, tightest)))
     before = snapshot(tmp_path)

@@ -1,8 +1,8 @@
 """Take the kernel out of a bzImage, and put another one in its place.
 
-The payload sits in the middle of the decompressor, which has neither symbols nor relocations
-left, so its length cannot change. A new payload is the stream, zeros up to the old length, and
-the unpacked size in the last four bytes. See Documentation/arch/x86/boot.rst for the header.
+A new payload is the stream, zeros, and the unpacked size in the last four bytes. It is as long as
+the old one, or longer by whole pages, which keeps every alignment behind it. See
+Documentation/arch/x86/boot.rst for the header.
 """
 
 import zlib
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from ..errors import InputError
 from ..limits import LARGEST_FILE, Allowance
 from . import compression
-from .pe import U32, PeHeader
+from .growth import Growth, NotUnderstood
+from .pe import U32, PeHeader, u32
 
 # Offsets of the setup header's fields.
 SETUP_SECTS = 0x1F1
@@ -22,15 +23,21 @@ VERSION = 0x206
 XLOADFLAGS = 0x236
 PAYLOAD_OFFSET = 0x248
 PAYLOAD_LENGTH = 0x24C
+PREF_ADDRESS = 0x258
 INIT_SIZE = 0x260
-HEADER_END = 0x264
+HANDOVER_OFFSET = 0x264
+KERNEL_INFO_OFFSET = 0x268
+HEADER_END = 0x26C
 
 OLDEST_PROTOCOL = 0x020C  # the first with xloadflags
-XLF_KERNEL_64 = 1
+NEWEST_PROTOCOL = 0x020F  # a later one may have more fields that point behind the payload
+XLF_KERNEL_64, XLF_EFI_HANDOVER_32, XLF_EFI_HANDOVER_64 = 1, 4, 8
+STARTUP_64 = 0x200  # how far each 64-bit entry point lies behind its 32-bit twin
 SECTOR_SIZE = 512
 PAGE_SIZE = 4096
 UNSUPPORTED_PAYLOADS = {b"BZh": "bzip2", b"\x5d\0\0": "lzma", b"\x89LZO": "lzo"}
-WAY_OUT = "rewrite vmlinux in the kernel's build tree, then run `make bzImage`"
+WAY_OUT = "rewrite the kernel in its build tree, then run `make bzImage`"
+_HANDOVERS = ((XLF_EFI_HANDOVER_32, 0, 32), (XLF_EFI_HANDOVER_64, STARTUP_64, 64))
 
 
 def is_bzimage(head: bytes) -> bool:
@@ -51,15 +58,15 @@ class BzImage:
             raise InputError("not a bzImage: it has no setup header")
         if len(data) < HEADER_END:
             raise _damaged("it is truncated within its header")
-        if int.from_bytes(data[VERSION : VERSION + 2], "little") < OLDEST_PROTOCOL:
+        if _protocol(data) < OLDEST_PROTOCOL:
             raise InputError("the bzImage's boot protocol is older than 2.12; give its vmlinux")
         if not data[XLOADFLAGS] & XLF_KERNEL_64:
             raise InputError("this is a 32-bit bzImage; only x86-64 kernels are supported")
 
-        setup_size = ((data[SETUP_SECTS] or 4) + 1) * SECTOR_SIZE
-        start = setup_size + _u32(data, PAYLOAD_OFFSET)
-        payload = range(start, start + _u32(data, PAYLOAD_LENGTH))
-        end = setup_size + 16 * _u32(data, SYSSIZE)
+        setup_size = _setup_size(data)
+        start = setup_size + u32(data, PAYLOAD_OFFSET)
+        payload = range(start, start + u32(data, PAYLOAD_LENGTH))
+        end = setup_size + 16 * u32(data, SYSSIZE)
         if len(data) < end:
             raise _damaged(f"it is truncated to {len(data):,} of {end:,} bytes")
         if len(payload) <= U32.size or payload.stop > end:
@@ -76,7 +83,7 @@ class BzImage:
 
     @property
     def unpacked_size(self) -> int:
-        return _u32(self.data, self.payload.stop - U32.size)
+        return u32(self.data, self.payload.stop - U32.size)
 
     def unpack(self, allowance: Allowance | None = None) -> bytes:
         """The ELF file, followed by the KASLR list if the kernel has one."""
@@ -84,31 +91,85 @@ class BzImage:
 
     def repack(self, kernel: bytes) -> bytes:
         """An unsigned image like this one that holds `kernel`, given as `unpack` returns it."""
-        output_len = self._output_len_offset() if len(kernel) != self.unpacked_size else None
-        stream = self._fitting_stream(kernel)
-        padding = len(self.payload) - len(stream) - U32.size
+        try:
+            growth = self.growth()
+        except NotUnderstood as obstacle:
+            growth = None
+            if len(kernel) != self.unpacked_size:
+                self._output_len_offset()  # complain before packing, which is slow
+            stream = self._fitting_stream(kernel, obstacle)
+        else:
+            stream = self.codec.compress_quickly(kernel)
+        shortfall = len(stream) + U32.size - len(self.payload)
+        padding = _whole_pages(max(shortfall, 0)) - shortfall
         payload = stream + bytes(padding) + U32.pack(len(kernel))
         if self._unpack(payload) != kernel:
             raise RuntimeError(f"the {self.codec.name} stream does not unpack to what was packed")
+        return self.holding(payload, growth, padding)
 
+    def holding(self, payload: bytes, growth: Growth | None, padding: int = 0) -> bytes:
+        """An unsigned image with `payload`, whose stream is followed by `padding` zeros."""
+        extra, size = len(payload) - len(self.payload), u32(payload, len(payload) - U32.size)
+        assert extra == 0 or (growth and extra == _whole_pages(abs(extra)))
         image = bytearray(self.data)
         if self.pe:
             self.pe.undo_signing(image)
         crc_offset = self.end - U32.size
-        had_crc = _crc(image[:crc_offset]) == _u32(image, crc_offset)
+        had_crc = _crc(image[:crc_offset]) == u32(image, crc_offset)
 
+        if size != self.unpacked_size:
+            output_len = growth.input_len + U32.size if growth else self._output_len_offset()
+            U32.pack_into(image, output_len, size)
+        least_init_size = 0
+        if growth and extra:
+            for field, sign in growth.spans.items():
+                U32.pack_into(image, field, (u32(image, field) + sign * extra) & 0xFFFF_FFFF)
+            U32.pack_into(image, SYSSIZE, u32(image, SYSSIZE) + extra // 16)
+            least_init_size = growth.least_init_size + extra
+        self._widen_buffer(image, padding, max(size - self.unpacked_size, 0), least_init_size)
         image[self.payload.start : self.payload.stop] = payload
-        if output_len is not None:
-            U32.pack_into(image, output_len, len(kernel))
-        self._widen_buffer(image, padding, growth=max(len(kernel) - self.unpacked_size, 0))
         if had_crc:
-            U32.pack_into(image, crc_offset, _crc(image[:crc_offset]))
+            U32.pack_into(image, crc_offset + extra, _crc(image[: crc_offset + extra]))
         if self.pe and self.pe.has_checksum(self.data):
             self.pe.update_checksum(image)
         return bytes(image)
 
+    def growth(self) -> Growth:
+        """Raises NotUnderstood if some field that spans the payload might be missed."""
+        from .decompressor import Entry, decode  # needs iced, which is slow to import
+
+        data, start = self.data, _setup_size(self.data)
+        if _protocol(data) > NEWEST_PROTOCOL:
+            raise NotUnderstood("its boot protocol is newer than 2.15")
+        entries = [Entry(0, 32), Entry(STARTUP_64, 64)]
+        fields, pointers = [PAYLOAD_LENGTH], []
+        for flag, distance, bits in _HANDOVERS:
+            if data[XLOADFLAGS] & flag:
+                entries.append(Entry(u32(data, HANDOVER_OFFSET) + distance, bits))
+                pointers.append((HANDOVER_OFFSET, entries[-1].address))
+        if _protocol(data) == NEWEST_PROTOCOL:
+            pointers.append((KERNEL_INFO_OFFSET, u32(data, KERNEL_INFO_OFFSET)))
+        fields += [field for field, address in pointers if start + address >= self.payload.stop]
+        if self.pe:
+            if obstacle := self.pe.obstacle_to_growth(data, self.payload):
+                raise NotUnderstood(obstacle)
+            points = self.pe.entry_points(data).items()
+            entries += [Entry(u32(data, field) - start, bits) for field, bits in points]
+            fields += self.pe.spanning(data, self.payload, in_memory=not self._pe_holds_buffer)
+
+        payload = range(self.payload.start - start, self.payload.stop - start)
+        code = decode(data[start : self.end], payload, entries, u32(data, PREF_ADDRESS))
+        spans = {start + address: sign for address, sign in code.spans.items()}
+        spans |= dict.fromkeys([*fields, start + code.input_len], 1)
+        return Growth(spans, start + code.input_len, code.end + self.payload.start)
+
+    @property
+    def _pe_holds_buffer(self) -> bool:
+        """An EFI stub that unpacks where it was loaded counts on the firmware for the buffer."""
+        return bool(self.pe and self.pe.memory_size(self.data) >= u32(self.data, INIT_SIZE))
+
     def _unpack(self, payload: bytes, allowance: Allowance | None = None) -> bytes:
-        size = _u32(payload, len(payload) - U32.size)
+        size = u32(payload, len(payload) - U32.size)
         # A gzip stream ends with the size anyway, so the build appends none.
         stream = payload if self.codec is compression.GZIP else payload[: -U32.size]
         kernel, _ = self.codec.decompress(stream, min(size, LARGEST_FILE), allowance)
@@ -116,7 +177,7 @@ class BzImage:
             raise _damaged(f"its payload unpacks to {len(kernel):,} bytes instead of {size:,}")
         return kernel
 
-    def _fitting_stream(self, kernel: bytes) -> bytes:
+    def _fitting_stream(self, kernel: bytes, obstacle: NotUnderstood) -> bytes:
         room = len(self.payload) - U32.size
         shortfalls = []
         for stream in self.codec.compress_tightly(kernel):
@@ -125,7 +186,8 @@ class BzImage:
             shortfalls.append(len(stream) - room)
         raise InputError(
             f"the rewritten kernel no longer fits in the bzImage: its best {self.codec.name} "
-            f"stream is {min(shortfalls)} bytes too long; {WAY_OUT}"
+            f"stream is {min(shortfalls)} bytes too long, and the decompressor cannot be moved "
+            f"because {obstacle}; {WAY_OUT}"
         )
 
     def _output_len_offset(self) -> int:
@@ -138,19 +200,18 @@ class BzImage:
             )
         return self.data.index(pair, self.payload.stop) + U32.size
 
-    def _widen_buffer(self, image: bytearray, padding: int, growth: int) -> None:
+    def _widen_buffer(self, image: bytearray, padding: int, growth: int, least: int) -> None:
         """Keep the output from overtaking the stream, as both share a buffer of `init_size`.
 
         The stream lies at the buffer's end. Padding moves it towards the output, and growth
         lengthens the output and the margin of 1/256 that arch/x86/boot/header.S allows for.
         """
-        extra = (padding + growth + (growth + 255) // 256 + PAGE_SIZE - 1) & -PAGE_SIZE
-        init_size = _u32(image, INIT_SIZE)
+        init_size = u32(image, INIT_SIZE)
+        extra = _whole_pages(max(padding + growth + (growth + 255) // 256, least - init_size))
         if init_size + extra > LARGEST_FILE:
             raise _damaged(f"its header asks for {init_size:,} bytes of memory")
         U32.pack_into(image, INIT_SIZE, init_size + extra)
-        # An EFI stub that unpacks where it was loaded counts on the firmware for that buffer.
-        if self.pe and self.pe.memory_size(image) >= init_size:
+        if self.pe and self._pe_holds_buffer:
             self.pe.grow_in_memory(image, extra)
 
 
@@ -166,8 +227,16 @@ def _codec(head: bytes) -> compression.Codec:
     )
 
 
-def _u32(data: bytes | bytearray, offset: int) -> int:
-    return int(U32.unpack_from(data, offset)[0])
+def _protocol(data: bytes) -> int:
+    return int.from_bytes(data[VERSION : VERSION + 2], "little")
+
+
+def _setup_size(data: bytes) -> int:
+    return ((data[SETUP_SECTS] or 4) + 1) * SECTOR_SIZE
+
+
+def _whole_pages(size: int) -> int:
+    return (size + PAGE_SIZE - 1) & -PAGE_SIZE
 
 
 def _crc(data: bytearray) -> int:

@@ -84,9 +84,13 @@ class Stream:
 class Codec(Decoder):
     """A format that a bzImage's payload may have."""
 
+    def compress_quickly(self, data: bytes) -> bytes:
+        """A stream for a payload that can grow: within 1% of what the kernel's build makes."""
+        return next(self.compress_tightly(data))
+
     @abstractmethod
     def compress_tightly(self, data: bytes) -> Iterator[bytes]:
-        """Streams for a bzImage, from the quickest settings that are likely to fit onwards."""
+        """Streams for one that cannot, from the quickest settings that are likely to fit on."""
 
 
 class _Decompressor(Protocol):
@@ -137,6 +141,9 @@ class _Gzip(ModuleCodec):
         import deflate
 
         return bytes(deflate.gzip_compress(data, 9))
+
+    def compress_quickly(self, data: bytes) -> bytes:
+        return self.compress(data)
 
     def compress_tightly(self, data: bytes) -> Iterator[bytes]:
         # Kernels are packed with `gzip -9`, which zlib can only equal. From level 10 on,
@@ -199,14 +206,24 @@ class _Zstd(ModuleCodec):
 
         return zstandard.ZstdCompressor(level=9, write_checksum=True).compress(data)
 
+    def compress_quickly(self, data: bytes) -> bytes:
+        # Level 18 with a shallower search. Lower levels ignore the 3-byte matches of machine code.
+        return self._stream(
+            data, 18, search_log=4, target_length=64, chain_log=23, hash_log=22, enable_ldm=True
+        )
+
     def compress_tightly(self, data: bytes) -> Iterator[bytes]:
+        for tuning in self.TUNINGS:
+            yield self._stream(data, 22, **tuning)
+
+    @staticmethod
+    def _stream(data: bytes, level: int, **tuning: Any) -> bytes:
         import zstandard
 
-        for tuning in self.TUNINGS:
-            parameters = zstandard.ZstdCompressionParameters.from_level(
-                22, source_size=len(data), window_log=27, write_checksum=True, **tuning
-            )
-            yield zstandard.ZstdCompressor(compression_params=parameters).compress(data)
+        parameters = zstandard.ZstdCompressionParameters.from_level(
+            level, source_size=len(data), window_log=27, write_checksum=True, **tuning
+        )
+        return zstandard.ZstdCompressor(compression_params=parameters).compress(data)
 
     def _decoder(self) -> tuple[_Decompressor, type[Exception]]:
         import zstandard
@@ -242,9 +259,15 @@ class _LegacyLz4(Codec):
 
     BLOCK_SIZE = 8 * MIB  # lib/decompress_unlz4.c takes every block but the last to be this long
 
+    def compress_quickly(self, data: bytes) -> bytes:
+        return self._stream(data, 6)
+
     def compress_tightly(self, data: bytes) -> Iterator[bytes]:
-        starts = range(0, len(data), self.BLOCK_SIZE)
-        yield self.magic + b"".join(self.block(data[s : s + self.BLOCK_SIZE], 12) for s in starts)
+        yield self._stream(data, 12)
+
+    def _stream(self, data: bytes, level: int) -> bytes:
+        blocks = (data[s : s + self.BLOCK_SIZE] for s in range(0, len(data), self.BLOCK_SIZE))
+        return self.magic + b"".join(self.block(block, level) for block in blocks)
 
     @staticmethod
     def block(data: bytes, level: int) -> bytes:

@@ -1,6 +1,7 @@
 """The few fields of an EFI stub's PE header that an edit to the image invalidates."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import InputError
@@ -15,11 +16,19 @@ SECTION_HEADER = struct.Struct("<8sI4xII16x")  # name, size in memory, size in t
 HEADERS_SIZE = 64 << 10  # holds the section table of any image that firmware would load
 
 # Offsets within the optional header.
+SIZE_OF_CODE, ENTRY_POINT = 4, 16
 SIZE_OF_IMAGE, CHECKSUM, DIRECTORY_COUNT, DIRECTORIES = 56, 64, 108, 112
 # Offsets within a section header.
-VIRTUAL_SIZE, VIRTUAL_ADDRESS = 8, 12
+VIRTUAL_SIZE, VIRTUAL_ADDRESS, RAW_SIZE, RAW_OFFSET = 8, 12, 16, 20
+# A record of .compat, which names the entry point for 32-bit firmware: type, length and machine.
+COMPAT_I386 = b"\x01\x08\x4c\x01"
 
+_PLACE = (VIRTUAL_ADDRESS, RAW_SIZE, RAW_OFFSET)
 _DAMAGED = "the bzImage's PE header is damaged; fetch or build it again"
+
+
+def u32(data: bytes | bytearray, offset: int) -> int:
+    return int(U32.unpack_from(data, offset)[0])
 
 
 def stored_sections(head: bytes) -> list[tuple[str, range]]:
@@ -41,8 +50,7 @@ def stored_sections(head: bytes) -> list[tuple[str, range]]:
 class PeHeader:
     """File offsets of the fields."""
 
-    checksum: int
-    size_of_image: int
+    optional: int
     certificate_entry: int | None
     sections: range
 
@@ -65,11 +73,53 @@ class PeHeader:
         entry = optional + DIRECTORIES + CERTIFICATE_TABLE * EXTENT.size
         has_entry = directory_count > CERTIFICATE_TABLE and entry + EXTENT.size <= table
         return PeHeader(
-            checksum=optional + CHECKSUM,
-            size_of_image=optional + SIZE_OF_IMAGE,
+            optional=optional,
             certificate_entry=entry if has_entry else None,
             sections=range(table, table_end, SECTION_HEADER_SIZE),
         )
+
+    @property
+    def checksum(self) -> int:
+        return self.optional + CHECKSUM
+
+    @property
+    def size_of_image(self) -> int:
+        return self.optional + SIZE_OF_IMAGE
+
+    def entry_points(self, image: bytes) -> dict[int, int]:
+        """The fields that hold one, each with the width of the code there."""
+        fields = {self.optional + ENTRY_POINT: 64}
+        for name, stored in stored_sections(image[:HEADERS_SIZE]):
+            if name == ".compat" and image.startswith(COMPAT_I386, stored.start):
+                fields[stored.start + len(COMPAT_I386)] = 32
+        return fields
+
+    def obstacle_to_growth(self, image: bytes, payload: range) -> str | None:
+        """Why `spanning` would not be the whole story."""
+        extents = [[u32(image, at + field) for field in _PLACE] for at in self.sections]
+        holders = [e for e in extents if e[2] <= payload.start and payload.stop <= e[2] + e[1]]
+        if len(holders) != 1 or any(address != offset for address, _, offset in extents):
+            return "its PE sections are not loaded as they are stored"
+        for entry in range(self.optional + DIRECTORIES, self.sections.start, EXTENT.size):
+            if entry != self.certificate_entry and u32(image, entry) >= payload.start:
+                return "its PE header points at a table behind the payload"
+        for name, stored in stored_sections(image[:HEADERS_SIZE]):
+            records = image[stored.start : stored.stop] if name == ".compat" else b""
+            if (records[8:] if records.startswith(COMPAT_I386) else records)[:1].strip(b"\0"):
+                return "its .compat section has a record of an unknown kind"
+        return None
+
+    def spanning(self, image: bytes, payload: range, in_memory: bool) -> Iterator[int]:
+        """The fields that grow with the payload. Sizes in memory do so only if `in_memory`."""
+        if in_memory:
+            yield from (self.optional + SIZE_OF_CODE, self.size_of_image)
+        yield from (at for at in self.entry_points(image) if u32(image, at) >= payload.stop)
+        for at in self.sections:
+            _, size, offset = (u32(image, at + field) for field in _PLACE)
+            if offset >= payload.stop:
+                yield from (at + VIRTUAL_ADDRESS, at + RAW_OFFSET)
+            elif offset + size >= payload.stop:
+                yield from (at + RAW_SIZE, at + VIRTUAL_SIZE) if in_memory else (at + RAW_SIZE,)
 
     def certificates(self, image: bytes | bytearray) -> range:
         """Where the Authenticode signatures lie; empty when there are none."""
@@ -96,7 +146,7 @@ class PeHeader:
         folded = int.from_bytes(image, "little") % 0xFFFF or 0xFFFF
         U32.pack_into(image, self.checksum, folded + len(image))
 
-    def memory_size(self, image: bytearray) -> int:
+    def memory_size(self, image: bytes | bytearray) -> int:
         return int(U32.unpack_from(image, self.size_of_image)[0])
 
     def grow_in_memory(self, image: bytearray, extra: int) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bulkhead_verify.check.boot_code import Unclear
+from bulkhead_verify.check.growth import Relinked, relink, word
 from bulkhead_verify.check.verdict import Difference
 from bulkhead_verify.unpack import BzImage, Unpacked
 
@@ -31,15 +33,11 @@ def _check_xz(stream: bytes) -> Iterator[Difference]:
         yield Difference("xz stream", "the kernel's decompressor does not know its checksum")
 
 
-def _word(data: bytes, offset: int) -> int:
-    return int.from_bytes(data[offset : offset + 4], "little")
-
-
 class _Pe:
     """The offsets of the fields of a bzImage's PE header that follow from its content."""
 
     def __init__(self, data: bytes) -> None:
-        header = _word(data, 0x3C)
+        header = word(data, 0x3C)
         self.present = data[:2] == b"MZ" and data[header : header + 4] == b"PE\0\0"
         self.sizes: list[int] = []
         self.excluded: list[int] = []
@@ -48,17 +46,17 @@ class _Pe:
             count, optional_size = struct.unpack_from("<6xH12xH", data, header)
             optional = header + 24
             sections = [optional + optional_size + 40 * number for number in range(count)]
-            highest = max(sections, key=lambda section: _word(data, section + 12))
+            highest = max(sections, key=lambda section: word(data, section + 12))
             self.sizes = [optional + 56, highest + 8]  # SizeOfImage and VirtualSize
             certificate = optional + 144
             self.excluded = [optional + 64, certificate, certificate + 4]  # with the checksum
-            if _word(data, certificate + 4):
-                self.end = _word(data, certificate)
+            if word(data, certificate + 4):
+                self.end = word(data, certificate)
 
 
 def _check_bzimage(old: BzImage, new: BzImage, was: int, size: int) -> Iterator[Difference]:
-    if (old.payload, old.compression) != (new.payload, new.compression):
-        yield Difference("bzImage", "the payload has another position, length or compression")
+    if (old.payload.start, old.compression) != (new.payload.start, new.compression):
+        yield Difference("bzImage", "the payload has another position or compression")
         return
     yield from _check_payload(new, size)
     old_pe, new_pe = _Pe(old.data), _Pe(new.data)
@@ -66,35 +64,41 @@ def _check_bzimage(old: BzImage, new: BzImage, was: int, size: int) -> Iterator[
     if certificate and certificate == old.data[old_pe.end :]:
         yield Difference("bzImage", "it carries the original's signature, which is now void")
 
+    extra = len(new.payload) - len(old.payload)
+    try:
+        relinked = relink(old, extra) if extra else Relinked(old.data, [], 0)
+    except Unclear as reason:
+        yield Difference("bzImage", f"the payload has another length, and {reason}")
+        return
+    expected, end = relinked.data, old_pe.end + extra
+    # A signature starts on a multiple of 8.
+    if new_pe.end < end or new.data[end : new_pe.end] not in map(bytes, range(8)):
+        yield Difference("bzImage", "its length differs")
+        return
+    for offset in relinked.adjusted:
+        if offset not in old_pe.sizes and word(new.data, offset) != word(expected, offset):
+            yield Difference(
+                f"bzImage offset {offset:#x}", "it does not follow the payload's length"
+            )
+
     # The decompressor trusts output_len, which mkpiggy puts just after input_len.
-    lengths = struct.pack("<II", len(old.payload), was)
-    found = old.data.find(lengths, old.payload.stop)
-    if _word(new.data, found + 4) != size if found >= 0 else size != was:
+    found = expected.find(struct.pack("<II", len(new.payload), was), new.payload.stop)
+    if word(new.data, found + 4) != size if found >= 0 else size != was:
         yield Difference("bzImage", "the decompressor's output_len is not the kernel's size")
 
     # It unpacks in place, so the output must not catch up with the input any sooner than before.
-    needed = max(size - was, 0) + max(len(old.stream) - len(new.stream) - 4, 0)
-    growth = _word(new.data, _INIT_SIZE) - _word(old.data, _INIT_SIZE)
-    if not needed <= growth <= needed + _MOST_ROUNDING:
-        yield Difference("bzImage", f"init_size grew by {growth} bytes, but {needed} are needed")
-    covered = old_pe.present and _word(old.data, old_pe.sizes[0]) >= _word(old.data, _INIT_SIZE)
-    for offset in old_pe.sizes:
-        grown = _word(new.data, offset) - _word(old.data, offset)
-        if not (growth <= grown <= growth + _MOST_ROUNDING if covered else grown == 0):
-            yield Difference("bzImage", "a size in the PE header does not follow init_size")
+    needed = max(size - was, 0) + max(len(old.stream) + extra - len(new.stream) - 4, 0)
+    needed = max(needed, relinked.least_init_size - word(expected, _INIT_SIZE))
+    yield from _check_buffer(expected, new.data, old_pe, needed)
 
-    explained = [_INIT_SIZE, *old_pe.sizes, *old_pe.excluded, *([found + 4] if found >= 0 else [])]
+    explained = [_INIT_SIZE, *old_pe.sizes, *old_pe.excluded, *relinked.adjusted]
+    explained += [found + 4] if found >= 0 else []
     if _has_crc(old.data, old_pe, old_pe.end):
-        explained.append(old_pe.end - 4)
-        if not _has_crc(new.data, old_pe, old_pe.end):
+        explained.append(end - 4)
+        if not _has_crc(new.data, old_pe, end):
             yield Difference("bzImage", "its CRC-32 is wrong")
-    # A signature starts on a multiple of 8.
-    if new_pe.end < old_pe.end or new.data[old_pe.end : new_pe.end] not in map(bytes, range(8)):
-        yield Difference("bzImage", "its length differs")
-        return
-    before, after = (np.frombuffer(image.data, np.uint8, old_pe.end) for image in (old, new))
-    differing = before != after
-    differing[old.payload.start : old.payload.stop] = False
+    differing = np.frombuffer(expected, np.uint8, end) != np.frombuffer(new.data, np.uint8, end)
+    differing[new.payload.start : new.payload.stop] = False
     for offset in explained:
         differing[offset : offset + 4] = False
     if differing.any():
@@ -102,9 +106,19 @@ def _check_bzimage(old: BzImage, new: BzImage, was: int, size: int) -> Iterator[
         yield Difference(place, "a byte outside the payload differs")
 
 
+def _check_buffer(before: bytes, after: bytes, pe: _Pe, needed: int) -> Iterator[Difference]:
+    growth = word(after, _INIT_SIZE) - word(before, _INIT_SIZE)
+    if not needed <= growth <= needed + _MOST_ROUNDING:
+        yield Difference("bzImage", f"init_size grew by {growth} bytes, but {needed} are needed")
+    covered = pe.present and word(before, pe.sizes[0]) >= word(before, _INIT_SIZE)
+    for offset in pe.sizes:
+        if word(after, offset) - word(before, offset) != (growth if covered else 0):
+            yield Difference("bzImage", "a size in the PE header does not follow the others")
+
+
 def _check_payload(image: BzImage, size: int) -> Iterator[Difference]:
     payload = image.data[image.payload.start : image.payload.stop]
-    if _word(payload, len(payload) - 4) != size or payload[len(image.stream) : -4].strip(b"\0"):
+    if word(payload, len(payload) - 4) != size or payload[len(image.stream) : -4].strip(b"\0"):
         yield Difference("bzImage", "the stream is not followed by zeros and the kernel's size")
     if image.compression == "xz":
         yield from _check_xz(image.stream)
