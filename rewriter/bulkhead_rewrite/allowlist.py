@@ -1,12 +1,15 @@
-"""The built-in allow-list of patterns/allow.toml."""
+"""The built-in allow-list: the functions of patterns/allow.toml, and code that acts like them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from .draft import Draft
 from .patterns import load_data
 from .program.modinfo import modinfo
-from .program.program import Program
+from .program.program import Binding, Program
+from .scan.listing import Listing
+from .ungatable import Ungatable
 
 _GUEST_ENTRY_SECTION = ".noinstr.text"
 _ENTERS_GUEST = {"kvm_intel": bytes.fromhex("0f01c2"), "kvm_amd": bytes.fromhex("0f01d8")}
@@ -17,8 +20,9 @@ Site = tuple[int, str, str]  # address, pattern and kind
 
 
 class AllowList:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, draft: Draft, listing: Listing) -> None:
+        self.program = program = draft.program
+        self._ungatable = Ungatable(draft, listing)
         entries: list[dict[str, Any]] = load_data("allow.toml")["allow"]
         if not program.is_image:
             name = _kvm_module(program)
@@ -36,18 +40,32 @@ class AllowList:
         for address, pattern, kind in sites:
             if (index := self._entry_at(address)) is not None:
                 groups[index, pattern, kind].append(address)
-        return {
+        listed = {
             address: self._entries[index]["reason"]
             for (index, pattern, kind), addresses in groups.items()
             if len(addresses) <= self._entries[index].get(_COUNTS[kind], {}).get(pattern, 0)
             for address in addresses
         }
+        rest = (
+            address for address, _, kind in sites if kind == "intended" and address not in listed
+        )
+        return listed | {
+            address: reason for address in rest if (reason := self._recognised(address))
+        }
+
+    def _recognised(self, address: int) -> str | None:
+        """A module could act so on purpose, and the monitor's kernel keeps only what is listed."""
+        program = self.program
+        if program.binding != Binding() or not (program.is_image or self._entries):
+            return None
+        is_listed = self._entry_at(address) is not None
+        return self._ungatable.reason_at(address, is_listed) if program.is_code(address) else None
 
     def _entry_at(self, address: int) -> int | None:
         section = self.program.region_at(address).section.name
         if not self._entries or not (self.program.is_image or section == _GUEST_ENTRY_SECTION):
             return None
-        names = set(self.program.names_for(address))
+        names = set(self.program.source_names_for(address))
         boot_text_end = self.program.monitor and self.program.monitor.boot_text_end
         stays_mapped = bool(boot_text_end and address >= boot_text_end)
         listed = (

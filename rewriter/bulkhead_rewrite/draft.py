@@ -5,7 +5,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
-from .cells import OPAQUE, Cell, Cells, sliding
+from .cells import OPAQUE, Cell, Cells, little_endian, sliding
 from .program.fixups import NOWHERE, Fixup
 from .program.overlay import Journal, Overlay
 from .program.program import Program, Region
@@ -33,6 +33,7 @@ class Draft:
         self.counted: dict[int, bool] = {}  # functions that gained or lost all counted calls
         self.imports: dict[str, int] = {}  # new undefined symbols, with their indices to be
         self.grown: list[tuple[int, int]] = []  # code that now extends into its padding
+        self.data_words: dict[int, tuple[int, bool]] = {}  # changed: size, and if it is a pointer
 
     @cached_property
     def entries(self) -> dict[Table, Overlay[Entry]]:
@@ -62,16 +63,28 @@ class Draft:
 
     def write(self, address: int, data: bytes) -> None:
         """Replace bytes. Writing past the end of an object's section makes it grow."""
+        self._store(address, data)
+        region, end = self.program.region_at(address), address + len(data)
+        if end > self.ends[region]:
+            assert not self.program.is_image
+            self.set(self.ends, region, end)
+
+    def write_data(self, address: int, word: bytes, is_pointer: bool = False) -> None:
+        """Replace a word that lies outside the code."""
+        self._store(address, word)
+        self.set(self.data_words, address, (len(word), is_pointer))
+
+    def point(self, address: int, target: int) -> None:
+        """Lead a pointer in an image's data to other code. It slides as before."""
+        self.write_data(address, little_endian(target, 8), is_pointer=True)
+
+    def _store(self, address: int, data: bytes) -> None:
         end = address + len(data)
         for start in range(address - address % PAGE, end, PAGE):
             page = bytearray(self.pages.get(start) or self.program.read(start, PAGE))
             low, high = max(address, start), min(end, start + PAGE)
             page[low - start : high - start] = data[low - address : high - address]
             self.set(self.pages, start, bytes(page))
-        region = self.program.region_at(address)
-        if end > self.ends[region]:
-            assert not self.program.is_image
-            self.set(self.ends, region, end)
 
     def set(self, mapping: dict[K, V], key: K, value: V) -> None:
         """Assign to a dictionary in a way that `roll_back` undoes."""

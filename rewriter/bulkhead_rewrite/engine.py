@@ -62,11 +62,12 @@ def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
 
 def _rewrite(data: bytes, settings: Settings) -> Rewrite:
     before = _excused(audit(data, settings), settings)
-    program = before.scanner.program
-    if not _left_to_do(before, settings):
+    program, tables = before.scanner.program, before.scanner.draft.tables
+    # A table that we do not understand may hide sequences, so there is no saying that none is left.
+    if not _left_to_do(before, settings) and not tables.unknown:
         return Rewrite(data, before.scan, before.scan)
     if before.scan.incomplete:
-        raise InputError(f"cannot be rewritten safely: {blocking_gaps(program)[0]}")
+        raise InputError(f"cannot be rewritten safely: {blocking_gaps(program, tables)[0]}")
 
     outcome = _edit(before, settings, {})
     if program.host:
@@ -190,4 +191,4 @@ def _cause(finding: Finding, causes: Mapping[Place, str]) -> str:
 
 def _place(program: Program, address: int) -> Place:
     region = program.region_at(address)
-    return region.section.name, address - region.start
+    return region.section.name, address - region.base

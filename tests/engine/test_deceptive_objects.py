@@ -66,8 +66,10 @@ def test_an_alternative_whose_lengths_are_relocated_is_refused():
         .section .altinstructions, "a"; .long site - ., new - .; {}
     """
     assert open_patterns(module(source.format(".long 0x02020075"))) == ["wrmsr"]
-    with pytest.raises(InputError, match="fit no known layout"):
-        judge.audit(module(source.format(".reloc ., R_X86_64_32, 0x02020075; .long 0")))
+    relocated = module(source.format(".reloc ., R_X86_64_32, 0x02020075; .long 0"))
+    assert judge.audit(relocated).incomplete
+    with pytest.raises(InputError, match=r"layout of \.altinstructions"):
+        judge.attempt(relocated)
 
 
 def test_an_image_that_does_not_say_where_its_static_keys_are():

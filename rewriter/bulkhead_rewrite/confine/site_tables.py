@@ -1,17 +1,15 @@
 """Keeping the kernel's tables of sites true of a module that has stubs."""
 
-from collections import Counter
 from collections.abc import Collection
 
+from ..errors import InputError
 from ..formats import elf
-from ..tables.orc import STATE_SIZE, UNDEFINED, after_pushing
+from ..tables.orc_formats import HEADER, STATE_SIZE, UNDEFINED, layout_of
 from .linker import Linker
 from .module import Module, Place
 from .stubs import Stubs
 
 _PATCHED_BRANCHES = {".retpoline_sites": 4, ".static_call_sites": 8}  # with the size of a row
-_JUST_CALLED = 5 << 32 | 8  # the return address is at the stack pointer
-_ALL_BUT_TYPE = 0xFF_FFFF_FFFF
 
 
 def forget_branches(
@@ -44,19 +42,12 @@ def describe_frames(module: Module, linker: Linker, stubs: Stubs, text: int) -> 
     sites, states = module.file.find(".orc_unwind_ip"), module.file.find(".orc_unwind")
     if not sites or not states:
         return
-    called = _state_after_call(module.file.content(states))
-    entries = [(offset, after_pushing(called, size)) for offset, size in stubs.pushed]
+    if not (layout := layout_of(module.file)):
+        raise InputError(f"{HEADER} names an unknown ORC format; upgrade bulkhead-rewrite")
+    entries = [(at, layout.after_pushing(layout.just_called, size)) for at, size in stubs.pushed]
     previous = None
     for offset, state in (*entries, (len(stubs.code), UNDEFINED)):
         if state != previous:
             linker.append(states, state.to_bytes(STATE_SIZE, "little"))
             linker.point(linker.append(sites, bytes(4)), elf.R_X86_64_PC32, Place(text, offset))
         previous = state
-
-
-def _state_after_call(table: bytes) -> int:
-    """Taken from the module's own entries, since the type is numbered differently from 6.4 on."""
-    rows = (table[start : start + STATE_SIZE] for start in range(0, len(table), STATE_SIZE))
-    states = (int.from_bytes(row, "little") for row in rows)
-    counts = Counter(state for state in states if state & _ALL_BUT_TYPE == _JUST_CALLED)
-    return max(counts, key=counts.__getitem__, default=_JUST_CALLED)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ..draft import PAGE, Draft
 from ..formats.elf_writer import ElfWriter
 from ..plan.editor import Change
+from ..tables.layout import Pointer
 from ..x86 import INT3
 from .relocations import Relocations, kaslr_list
 from .symbols import write_symbols
@@ -22,6 +23,7 @@ def emit(
     writer, reserved = ElfWriter(draft.program.elf), reserved or {}
     relocations = Relocations(draft.program, writer)
     _write_code(draft, writer, reserved)
+    _write_data(draft, writer, relocations)
     relocations.follow_code(draft)
     write_tables(draft, writer, relocations)
     write_unwind(draft, writer, relocations, reserved)
@@ -42,6 +44,15 @@ def _write_code(draft: Draft, writer: ElfWriter, reserved: Mapping[int, int]) ->
         content += bytes([INT3]) * (end - region.end)
         for page in pages:
             low, high = max(page, region.start), min(page + PAGE, end)
-            content[low - region.start : high - region.start] = draft.pages[page][
+            content[low - region.base : high - region.base] = draft.pages[page][
                 low - page : high - page
             ]
+
+
+def _write_data(draft: Draft, writer: ElfWriter, relocations: Relocations) -> None:
+    for address, (size, is_pointer) in draft.data_words.items():
+        region, word = draft.program.region_at(address), draft.read(address, size)
+        writer.content(region.section)[address - region.base : address - region.base + size] = word
+        if is_pointer:
+            target = int.from_bytes(word, "little", signed=True)
+            relocations.point(region, address, Pointer(0, size, relative=False), target)

@@ -9,9 +9,9 @@ from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Section
 from ..formats.elf_writer import ElfWriter
-from ..program.fixups import Fixups
+from ..program.fixups import Fixup, Fixups
 from ..program.program import Program, Region
-from ..tables.table import Pointer
+from ..tables.layout import Pointer
 
 Record = tuple[int, int, int, int]  # offset, type, symbol, addend
 
@@ -59,6 +59,10 @@ class Relocations:
             self._changed.setdefault(place.section, {})[place.row] = record
         else:
             self._add(region, record)
+
+    def copy(self, region: Region, field: int, model: Fixup) -> None:
+        """Give a new field of an object's table the relocation of an existing one."""
+        self._add(region, (self._offset(region, field), model.type, model.symbol, model.addend))
 
     def finish(self) -> None:
         for index in self._changed.keys() | self._added.keys():

@@ -28,14 +28,18 @@ def _write_entry(
     table: Table, row: int, entry: Entry, writer: ElfWriter, relocations: Relocations
 ) -> None:
     address, raw = table.start + row * table.stride, bytearray(entry.raw)
-    for pointer, value in ((table.site_pointer, entry.site), (table.target_pointer, entry.target)):
-        if pointer:
-            field = address + pointer.offset
-            if table.program.is_image:
-                stored = value - field if pointer.relative else value
-                raw[pointer.offset : pointer.offset + pointer.size] = little_endian(
-                    stored, pointer.size
-                )
-            relocations.point(table.region, field, pointer, value)
-    offset = address - table.region.start
-    writer.content(table.region.section)[offset : offset + table.stride] = raw
+    named = table.addresses_in(entry)
+    for name, pointer in table.layout.pointers.items():
+        field, span = address + pointer.offset, table.layout.spans[name]
+        if name in named:
+            relocations.point(table.region, field, pointer, named[name])
+        elif entry.model >= 0:
+            (index,), _ = table.pointers.find(table.fields(name)[entry.model :][:1])
+            relocations.copy(table.region, field, table.pointers.at(index))
+        if table.program.is_image and (name in named or row != entry.row):
+            value = named[name] if name in named else table.column(name).item(entry.row)
+            raw[span] = little_endian(value - field if pointer.relative else value, pointer.size)
+    if row < len(table.rows):
+        del raw[table.end - address :]  # the last entry may lack its padding
+    offset = address - table.region.base
+    writer.content(table.region.section)[offset : offset + len(raw)] = raw

@@ -43,9 +43,8 @@ def write_unwind(
     for row, entry in zip(rows, added, strict=True):
         states = writer.content(table.states_region.section)
         states[row * STATE_SIZE : (row + 1) * STATE_SIZE] = little_endian(entry.state, STATE_SIZE)
-        relocations.point(
-            table.region, table.start + row * table.stride, table.site_pointer, entry.address
-        )
+        field = table.start + row * table.stride
+        relocations.point(table.region, field, table.layout.pointers["site"], entry.address)
 
 
 def _write_image(

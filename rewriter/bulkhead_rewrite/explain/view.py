@@ -40,7 +40,7 @@ class View:
         region = self.program.region_named(item.section)
         size = item.size if isinstance(item, Edit) else len(item.bytes.split())
         return (
-            Span(region.start + item.offset, region.start + item.offset + size)
+            Span(region.base + item.offset, region.base + item.offset + size)
             if region
             else Span(0, 0)
         )

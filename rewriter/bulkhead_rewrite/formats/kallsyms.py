@@ -1,10 +1,13 @@
 """Recover the symbols of a stripped kernel from the tables that scripts/kallsyms.c writes.
 
 Nothing in a stripped image points at those tables, so they are found by their shape. Each starts
-on an 8-byte boundary, in one of two orders:
+on an 8-byte boundary, or in the newest kernels a 4-byte one, in one of three orders:
 
     offsets  base  count  names  markers  [seqs]  tokens  token index                  (as in 6.1)
                    count  names  markers          tokens  token index  offsets  base   (as in 6.12)
+                   count  names  markers          tokens  token index  offsets         (as in 7.3)
+
+Without a base, each offset counts from its own address, or is the low half of the address.
 
 The token table is the easiest to recognise; the rest is found from there, and a candidate is
 accepted only when every table agrees with its neighbours.
@@ -16,7 +19,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-ALIGNMENT = 8
+from ..cells import signed
+
+ALIGNMENTS = (8, 4)
 TOKEN_COUNT = 256
 NAMES_PER_MARKER = 256
 LONGEST_NAME = 512  # KSYM_NAME_LEN
@@ -62,35 +67,49 @@ def decode(rodata: bytes, rodata_address: int, relative: bool = False) -> Kallsy
 
     With `relative`, addresses count from the first symbol: arm64 fills in the base as it boots.
     """
-    rodata = rodata[-rodata_address % ALIGNMENT :]
-    for tokens in _token_tables(rodata):
-        for names in _name_tables(rodata, tokens.start):
-            count = len(names.starts)
-            before_count = names.count_offset - 8 - _aligned(4 * count)
-            for offsets_start in (before_count, tokens.end):
-                addresses = (_distances if relative else _addresses)(rodata, offsets_start, count)
-                if addresses is not None and (expanded := _expand(names, tokens)):
-                    return Kallsyms(addresses, *expanded)
+    skipped = -rodata_address % max(ALIGNMENTS)
+    rodata, rodata_address = rodata[skipped:], rodata_address + skipped
+    for alignment in ALIGNMENTS:
+        for tokens in _token_tables(rodata, alignment):
+            for names in _name_tables(rodata, tokens.start, alignment):
+                count = len(names.starts)
+                before_count = names.count_offset - 8 - _aligned(4 * count, alignment)
+                for start in (before_count, tokens.end):
+                    candidates = (_distances if relative else _addresses)(
+                        rodata, start, count, rodata_address
+                    )
+                    for addresses in filter(_is_ordered, candidates):
+                        if expanded := _expand(names, tokens):
+                            return Kallsyms(addresses, *expanded)
     return None
 
 
-def _aligned(size: Size) -> Size:
-    return (size + ALIGNMENT - 1) & -ALIGNMENT
+def is_present(rodata: bytes) -> bool:
+    """Whether there is a token table, even if the rest cannot be decoded."""
+    return any(any(True for _ in _token_tables(rodata, alignment)) for alignment in ALIGNMENTS)
 
 
-def _token_tables(rodata: bytes) -> Iterator[_Tokens]:
+def _aligned(size: Size, alignment: int) -> Size:
+    return (size + alignment - 1) & -alignment
+
+
+def _is_ordered(addresses: NDArray[np.uint64]) -> bool:
+    return bool((addresses[1:] >= addresses[:-1]).all())
+
+
+def _token_tables(rodata: bytes, alignment: int) -> Iterator[_Tokens]:
     digits = len(rodata)
     while (digits := rodata.rfind(DIGIT_TOKENS, 0, digits)) >= 0:
         end = digits
         for _ in range(ord("0"), TOKEN_COUNT):
             end = rodata.find(b"\0", end) + 1 or len(rodata)
-        index_start = _aligned(end)
+        index_start = _aligned(end, alignment)
         index_end = index_start + 2 * TOKEN_COUNT
         if index_end > len(rodata):
             continue
         offsets = np.frombuffer(rodata, "<u2", TOKEN_COUNT, index_start).astype(np.int32)
         start = digits - int(offsets[ord("0")])
-        if start < 0 or start % ALIGNMENT or offsets[0]:
+        if start < 0 or start % alignment or offsets[0]:
             continue
         text = np.frombuffer(rodata, np.uint8, end - start, start)
         terminators = np.flatnonzero(text == 0).astype(np.int32)
@@ -98,18 +117,22 @@ def _token_tables(rodata: bytes) -> Iterator[_Tokens]:
             yield _Tokens(start, index_end, text, offsets, terminators - offsets)
 
 
-def _name_tables(rodata: bytes, tokens_start: int) -> Iterator[_Names]:
+def _name_tables(rodata: bytes, tokens_start: int, alignment: int) -> Iterator[_Names]:
     """Try each word before the tokens as the count: it predicts where the markers start and end."""
-    quads = np.frombuffer(rodata, "<i8", tokens_start // 8)
+    padded = np.frombuffer(rodata, f"<i{alignment}", tokens_start // alignment)
     words = np.frombuffer(rodata, "<u4", tokens_start // 4)
-    slots = np.flatnonzero((quads > 0) & (quads < tokens_start // 2))
-    counts = quads[slots]
-    names_starts = 8 * slots + 8
+    slots = np.flatnonzero((padded > 0) & (padded < tokens_start // 2))
+    counts = padded[slots].astype(np.int64)
+    names_starts = alignment * (slots + 1)
     marker_counts = (counts + NAMES_PER_MARKER - 1) // NAMES_PER_MARKER
     names_in_last_group = counts - (marker_counts - 1) * NAMES_PER_MARKER
 
     for width in SEQUENCE_WIDTHS:
-        markers_starts = tokens_start - _aligned(width * counts) - _aligned(4 * marker_counts)
+        markers_starts = (
+            tokens_start
+            - _aligned(width * counts, alignment)
+            - _aligned(4 * marker_counts, alignment)
+        )
         first = words.take(markers_starts // 4, mode="clip")
         last = words.take(markers_starts // 4 + marker_counts - 1, mode="clip")
         last_group_size = markers_starts - names_starts - last
@@ -123,13 +146,13 @@ def _name_tables(rodata: bytes, tokens_start: int) -> Iterator[_Names]:
             start, end = int(names_starts[i]), int(markers_starts[i])
             stream = np.frombuffer(rodata, np.uint8, end - start, start)
             markers = words[end // 4 :][: marker_counts[i]].astype(np.int64)
-            starts = _name_starts(stream, markers, int(counts[i]))
+            starts = _name_starts(stream, markers, int(counts[i]), alignment)
             if starts is not None:
-                yield _Names(start - 8, stream[: starts[-1]], starts[:-1])
+                yield _Names(start - alignment, stream[: starts[-1]], starts[:-1])
 
 
 def _name_starts(
-    stream: NDArray[np.uint8], markers: NDArray[np.int64], count: int
+    stream: NDArray[np.uint8], markers: NDArray[np.int64], count: int, alignment: int
 ) -> NDArray[np.int64] | None:
     """Where each name starts and the last one ends, if the lengths lead from marker to marker.
 
@@ -147,38 +170,43 @@ def _name_starts(
     starts = np.append(groups[:, :-1], groups[-1, -1])[: count + 1]
     consistent = (
         np.array_equal(groups[:-1, -1], markers[1:])
-        and _aligned(int(starts[-1])) == len(stream)
+        and _aligned(int(starts[-1]), alignment) == len(stream)
         and (np.diff(starts) >= 2).all()
     )
     return starts if consistent else None
 
 
-def _addresses(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | None:
-    base_start = start + _aligned(4 * count)
-    if start < 0 or base_start + 8 > len(rodata):
-        return None
-    base = int.from_bytes(rodata[base_start : base_start + 8], "little")
-    if base < KERNEL_MAP:
-        return None
+def _addresses(rodata: bytes, start: int, count: int, origin: int) -> Iterator[NDArray[np.uint64]]:
+    """Each way to read the offsets that gives kernel addresses."""
+    if start < 0 or start + 4 * count > len(rodata):
+        return
     offsets = np.frombuffer(rodata, "<i4", count, start).astype(np.int64)
-    signed_base = base - (1 << 64)
-    if offsets[-1] < 0:
+    if (base := _base(rodata, start, count)) >= KERNEL_MAP:
         # CONFIG_KALLSYMS_ABSOLUTE_PERCPU: only the per-CPU symbols, which come first, count up.
-        signed = np.where(offsets < 0, signed_base - 1 - offsets, offsets)
-    else:
-        signed = signed_base + offsets
-    addresses = signed.astype(np.uint64)
-    return addresses if (addresses[1:] >= addresses[:-1]).all() else None
+        has_absolutes = offsets[-1] < 0
+        moved = np.where(offsets < 0, signed(base) - 1 - offsets, offsets)
+        yield (moved if has_absolutes else signed(base) + offsets).astype(np.uint64)
+    fields = signed(origin) + start + 4 * np.arange(count)
+    for addresses in (fields + offsets, offsets):
+        # The tables lie among the symbols that they list.
+        if (
+            signed(KERNEL_MAP) <= addresses[count // 2]
+            and addresses[0] < fields[0] < addresses[-1] < 0
+        ):
+            yield addresses.astype(np.uint64)
 
 
-def _distances(rodata: bytes, start: int, count: int) -> NDArray[np.uint64] | None:
-    base_start = start + _aligned(4 * count)
-    if start < 0 or base_start + 8 > len(rodata):
-        return None
-    base = int.from_bytes(rodata[base_start : base_start + 8], "little")
-    offsets = np.frombuffer(rodata, "<u4", count, start).astype(np.uint64)
-    is_ordered = offsets[0] == 0 and offsets[-1] > 0 and (offsets[1:] >= offsets[:-1]).all()
-    return offsets if is_ordered and (not base or base >> 63) else None
+def _distances(rodata: bytes, start: int, count: int, _: int) -> Iterator[NDArray[np.uint64]]:
+    if start < 0 or _aligned(start + 4 * count, 8) + 8 > len(rodata):
+        return
+    base, offsets = _base(rodata, start, count), np.frombuffer(rodata, "<u4", count, start)
+    if offsets[0] == 0 and offsets[-1] > 0 and (not base or base >> 63):
+        yield offsets.astype(np.uint64)
+
+
+def _base(rodata: bytes, offsets_start: int, count: int) -> int:
+    start = _aligned(offsets_start + 4 * count, 8)
+    return int.from_bytes(rodata[start : start + 8], "little")
 
 
 def _expand(names: _Names, tokens: _Tokens) -> tuple[bytes, bytes, NDArray[np.int64]] | None:

@@ -1,6 +1,6 @@
 """Detours: a run moves to a trampoline, and a jump to it takes its place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -12,6 +12,9 @@ from .editor import Attempt, Change, Editor, Range
 from .ops import Impossible, Op, jump, place, trap, vacate
 from .room import NEAR_SKIPS
 from .runs import Run, holes_near, runs_around, span_interior
+from .units import Unit
+
+Move = Callable[[Run, Range | None], None]  # takes a run, and the dead bytes for its jump
 
 _HOP_REACH = 110
 _EVICTIONS_TRIED = 12
@@ -23,13 +26,24 @@ def detours(editor: Editor, hit: Hit) -> Iterator[Attempt]:
 
 def hops(editor: Editor, hit: Hit) -> Iterator[Attempt]:
     """For a run too short for a jump: a short one, to a jump placed in dead bytes nearby."""
-    runs = [run for run in _runs(editor, hit, JMP_SHORT_SIZE) if run.end - run.start < JMP_SIZE + 2]
+    yield from _hops(editor, _runs(editor, hit, JMP_SHORT_SIZE), partial(detour, editor))
+
+
+def moves_of(editor: Editor, unit: Unit, move: Move) -> Iterator[Attempt]:
+    """Every way to get one unit into a trampoline, cheapest first. `move` ends in `detour`."""
+    for run in sorted(runs_around(editor, unit, JMP_SIZE), key=lambda run: run.cost):
+        yield partial(move, run, None)
+    yield from _hops(editor, runs_around(editor, unit, JMP_SHORT_SIZE), move)
+
+
+def _hops(editor: Editor, runs: list[Run], move: Move) -> Iterator[Attempt]:
+    runs = [run for run in runs if run.end - run.start < JMP_SIZE + 2]
     for run in runs:
         for hole in list(holes_near(editor, run.start)):
-            yield partial(detour, editor, run, hole)
+            yield partial(move, run, hole)
     for run in runs:
         for victim in islice(_victims(editor, run), _EVICTIONS_TRIED):
-            yield partial(_evict_and_hop, editor, run, victim)
+            yield partial(_evict_and_hop, editor, run, victim, move)
 
 
 def reserve_stones(editor: Editor, hits: Sequence[Hit]) -> None:
@@ -116,6 +130,6 @@ def _victims(editor: Editor, run: Run) -> Iterator[Run]:
             yield from sorted(apart, key=lambda other: other.cost)[:1]
 
 
-def _evict_and_hop(editor: Editor, run: Run, victim: Run) -> None:
+def _evict_and_hop(editor: Editor, run: Run, victim: Run, move: Move) -> None:
     detour(editor, victim)
-    detour(editor, run, (victim.start + JMP_SIZE, victim.end))
+    move(run, (victim.start + JMP_SIZE, victim.end))

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ..allowlist import AllowList
 from ..draft import Draft
 from ..patterns import PatternSet
 from ..scan.listing import Listing
 from ..scan.matcher import Hit
 from ..scan.scanner import Scanner
 from ..tables.alternatives import Alternatives
+from ..ungatable import Ungatable
 from .gate_calls import Gates
 from .lowering import Lowering
 from .obstacles import Obstacles
@@ -53,7 +55,6 @@ class Editor:
     scanner: Scanner
     listing: Listing
     kept: dict[int, None]  # the first bytes of the sequences that stay
-    gates: Gates = field(default_factory=Gates)
     skips: tuple[int, ...] = NEAR_SKIPS
     changes: list[Change] = field(default_factory=list)
     spare: dict[int, int] = field(default_factory=dict)  # dead bytes that edits left behind
@@ -65,6 +66,7 @@ class Editor:
         self.obstacles = Obstacles(self.draft, self.listing, self.targets, self.kept)
         self.lowering = Lowering(self.draft, self.patterns)
         self.room = Room(self.draft)
+        self.gates = Gates(AllowList(self.draft, self.listing), Ungatable(self.draft, self.listing))
 
     def unit_at(self, address: int, split_spans: bool = False) -> Unit:
         return unit_at(self.draft, self.listing, address, split_spans)

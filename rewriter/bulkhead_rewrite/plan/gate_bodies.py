@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..gates import STANDALONE, Stub, stubs
-from ..tables.exceptions import PLAIN_FIXUP, Exceptions, only_resumes
+from ..tables.exceptions import Exceptions
 from ..tables.returns import Returns
 from ..tables.table import Entry
 from ..x86 import RET
@@ -38,10 +38,7 @@ def add_gates(editor: Editor, addresses: Iterable[int]) -> None:
 
 
 def _add_gate(editor: Editor, stub: Stub, sites: Sequence[Unit]) -> None:
-    draft, orc = editor.draft, editor.draft.tables.orc
-    state = (orc and orc.function_entry_state) or 0
-    if orc and not state:
-        raise Impossible("the ORC table does not show how a function starts")
+    draft, state = editor.draft, editor.draft.unwind.function_entry_state
     ops = [plain(stub.code, state), _return(editor, state), trap(state)]
 
     def link(address: int) -> list[tuple[int, int]]:
@@ -74,12 +71,13 @@ def _catch_faults(
 
     A site whose handler does nothing but resume can jump to its fixup instead.
     """
-    if not editor.program.is_image:
-        table = faults[0][1].table
-        editor.draft.entries[table].add(Entry(table, -1, site, fixup, PLAIN_FIXUP))
+    table = faults[0][1].table
+    assert isinstance(table, Exceptions)
+    if not editor.program.is_image and (added := table.resuming_entry(site, fixup)):
+        editor.draft.entries[table].add(added)
         return
     for unit, entry in faults:
-        if only_resumes(entry):
+        if table.only_resumes(entry):
             editor.draft.update(entry, site=site, target=fixup)
             editor.gates.direct_fixups[unit.start] = entry.target
             return
@@ -90,6 +88,9 @@ def _return(editor: Editor, state: int) -> Op:
     """A return that the kernel's mitigations cover, if they cover any."""
     tables = editor.draft.tables.of(Returns)
     if not tables:
+        host = editor.program.host
+        if host and host.region_named(Returns.name):
+            raise Impossible("the kernel has return thunks, but this module never returns by them")
         return plain(bytes([RET]), state)
     unit = next(_return_sites(editor, tables[0], state), None)
     if not unit:

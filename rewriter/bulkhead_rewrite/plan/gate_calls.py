@@ -8,6 +8,7 @@ from ..allowlist import AllowList
 from ..gates import FAULT_SKIP
 from ..program.fixups import NOWHERE, Fixup
 from ..program.program import Program
+from ..ungatable import Ungatable
 from ..x86 import CALL, JMP_SHORT
 from .lowering import Lowering
 from .ops import Field, Impossible, Label, Op, jump
@@ -40,6 +41,8 @@ def gate_name(instruction: Instruction) -> str | None:
 class Gates:
     """The gates of one file, and the instructions that are to call them."""
 
+    allow_list: AllowList
+    ungatable: Ungatable
     sites: set[int] = field(default_factory=set)
     addresses: dict[str, int] = field(default_factory=dict)
     imports: dict[str, Fixup] = field(default_factory=dict)  # how a module reaches the monitor's
@@ -49,12 +52,14 @@ class Gates:
 
     def lower(self, lowering: Lowering, unit: Unit) -> list[Op]:
         name, freedom = gate_name(unit.instruction) or "", lowering.freedom(unit)
-        if reason := AllowList(lowering.draft.program).reason_at(unit.home):
+        if reason := self.allow_list.reason_at(unit.home):
             raise Impossible(f"it cannot call a gate ({reason})")
         if _serves_gates(lowering.draft.program, unit.home):
             raise Impossible("it cannot call a gate, as it is part of the monitor or of its gates")
         if not freedom.may_push or lowering.draft.program.in_entry_text(unit.home):
             raise Impossible("it cannot call a gate, as the stack or page tables may be unusable")
+        if reason := self.ungatable.reason_at(unit.start):
+            raise Impossible(f"it cannot call a gate ({reason})")
         if name not in self.addresses:
             raise Impossible(self.missing.get(name, "there is no gate for this instruction"))
         steps = _steps(lowering.step(unit), name, freedom.has_red_zone)

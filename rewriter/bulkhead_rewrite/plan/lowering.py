@@ -10,11 +10,11 @@ from ..cells import ANY, Cell, Cells, unsigned
 from ..draft import Draft
 from ..patterns import PatternSet
 from ..scan.matcher import match
-from ..tables import orc
-from ..tables.exceptions import Exceptions, handler_register
+from ..tables.exceptions import Exceptions
 from ..tables.jump_labels import JumpLabels
 from ..tables.locks import Locks
 from ..x86 import DS, ESCAPE, JMP, JMP_SHORT, LOCK, NOP, NOPS, nops
+from .flags import carries_are_dead
 from .ops import AFTER, Impossible, Op, branch, jump, plain, trap
 from .reencode import spellings
 from .split import Freedom, splits
@@ -112,11 +112,15 @@ class Lowering:
         if program.in_monitor(unit.home):
             may_push = True  # it has a stack of its own, although no ORC entry says so
         elif unwind.table:
-            may_push = orc.allows_pushes(unwind.state_at(unit.home))
+            may_push = unwind.table.state_layout.allows_pushes(unwind.state_at(unit.home))
         else:  # only entry code runs without a stack
             may_push = not program.in_entry_text(unit.home)
-        faults = [handler_register(e) for e in unit.entries if isinstance(e.table, Exceptions)]
-        return Freedom(may_push, not program.is_kernel_code, next(iter(faults), None))
+        faults = [
+            e.table.handler_register(e) for e in unit.entries if isinstance(e.table, Exceptions)
+        ]
+        # Only the rewrites that do without a stack ask, and a replacement has no fixed successor.
+        is_dead = not may_push and unit.runs_at is None and carries_are_dead(self.draft, unit.end)
+        return Freedom(may_push, not program.is_kernel_code, next(iter(faults), None), is_dead)
 
     def _views(self, op: Op) -> list[list[Cell]]:
         views = [op.cells(self.draft)]
@@ -174,7 +178,7 @@ class Lowering:
     def _encode(self, step: Step, unit: Unit) -> Iterator[Op]:
         """The op for a step, unless it has no encoding."""
         try:
-            op = step.encode(self.draft.unwind.state_at(unit.home))
+            op = step.encode(self.draft.unwind.after_pushing(unit.home, step.depth))
         except Impossible:
             return
         if step.is_principal:

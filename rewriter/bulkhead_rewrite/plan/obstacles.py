@@ -200,7 +200,7 @@ class Obstacles:
             raise Impossible(reason)
 
     def fragile_reason(self, address: int, for_veneer: bool = False) -> str | None:
-        names = self.program.names_for(address) if self._fragile else []
+        names = self.program.source_names_for(address) if self._fragile else []
         for rule in self._fragile:
             if not (for_veneer and rule.allows_veneers) and (
                 any(low <= address <= high for low, high in rule.ranges)

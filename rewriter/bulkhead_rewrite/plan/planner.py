@@ -9,13 +9,22 @@ from .editor import Attempt, Change, Editor
 from .gate_bodies import add_gates
 from .in_place import reencodings, shifts
 from .ops import Impossible
+from .paravirt_filter import paravirt_filters
 from .replacements import replacement_edits
 from .room import FAR_SKIPS, NEAR_SKIPS
 from .veneers import veneers
 
 Strategy = Callable[[Editor, Hit], Iterator[Attempt]]
 
-_FOR_CODE: tuple[Strategy, ...] = (reencodings, shifts, veneers, detours, replacement_edits, hops)
+_FOR_CODE: tuple[Strategy, ...] = (
+    paravirt_filters,
+    reencodings,
+    shifts,
+    veneers,
+    detours,
+    replacement_edits,
+    hops,
+)
 _FOR_GATES: tuple[Strategy, ...] = (detours, replacement_edits, hops)
 _FOR_REPLACEMENTS: tuple[Strategy, ...] = (reencodings, replacement_edits)
 _NEIGHBOURHOOD = 32

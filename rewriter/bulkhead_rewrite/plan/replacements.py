@@ -19,10 +19,11 @@ from ..tables.exceptions import Exceptions
 from ..tables.orc import UNDEFINED
 from ..tables.table import Entry
 from ..x86 import JMP, JMP_SHORT_SIZE, JMP_SIZE, traps
-from .detours import detour
+from .detours import detour, moves_of
 from .editor import Attempt, Change, Editor, Range
+from .gate_calls import gate_name
 from .ops import Impossible, Op, jump, plain, short_jump, size_of, trap, vacate
-from .runs import Run, runs_around
+from .runs import Run
 from .units import Unit
 
 
@@ -32,10 +33,50 @@ def replacement_edits(editor: Editor, hit: Hit) -> Iterator[Attempt]:
         tables = editor.draft.tables.of(Alternatives)
         entries = [e for table in tables for e in table.users_of(hit.start, hit.end, editor.draft)]
         yield from (partial(_store_elsewhere, editor, entry) for entry in entries)
+    with editor.noting_obstacle():
+        yield from _mergers(editor, entries[0].site if entries else hit.start)
     for entry in entries:
         yield partial(_outline, editor, entry)
         with editor.noting_obstacle():
             yield from _inlinings(editor, entry)
+
+
+def _mergers(editor: Editor, address: int) -> Iterator[Attempt]:
+    """For a site whose every variant calls the same gate, as wrmsr and wrmsrns do.
+
+    One call serves them all, under the site's one exception entry, and nothing is left to patch.
+    """
+    site = editor.unit_at(address)
+    entries = [entry for entry in site.entries if entry.table.has_spans]
+    working = [i for i in site.instructions if i.mnemonic != Mnemonic.NOP]
+    if not entries or len(working) != 1 or signed(working[0].ip) not in editor.gates.sites:
+        return
+    name, size = gate_name(working[0]), site.end - site.start
+    for entry in entries:
+        if not isinstance(entry.table, Alternatives) or entry.table.is_direct_call(entry):
+            return
+        covers_site = (entry.site, entry.table.site_size(entry, editor.draft)) == (site.start, size)
+        variant = _replacement(editor, entry).instructions if replacement_size(entry) else ()
+        if not covers_site or [gate_name(i) for i in variant] != [name] or variant[0].op_count:
+            return
+    own = editor.unit_at(signed(working[0].ip), split_spans=True)
+    if len(own.entries) + len(entries) == len(site.entries):
+        yield from moves_of(editor, site, partial(_merge, editor, entries, site, own))
+
+
+def _merge(
+    editor: Editor, entries: list[Entry], site: Unit, own: Unit, run: Run, hole: Range | None
+) -> None:
+    draft, wiped = editor.draft, [(entry.target, replacement_end(entry)) for entry in entries]
+    first, *rest = editor.gates.lower(editor.lowering, own)
+    emptied = tuple((0, draft.update(entry, raw=with_sizes(entry, 0, 0))) for entry in entries)
+    for start, end in wiped:
+        vacate(draft, start, end, traps(end - start))
+    ops = (replace(first, entries=emptied), *rest)
+    detour(editor, replace(run, substitute=(site, ops)), hole)
+    editor.check_clean(*wiped)
+    for start, end in wiped:
+        editor.record(Change("gate", start, end, site=site.start))
 
 
 def _store_elsewhere(editor: Editor, entry: Entry) -> None:
@@ -73,11 +114,10 @@ def _inlinings(editor: Editor, entry: Entry) -> Iterator[Attempt]:
         return
     if site.entries != (entry,) or any(i.mnemonic != Mnemonic.NOP for i in site.instructions):
         raise Impossible("the alternative's site is too short for a jump")
-    for run in sorted(runs_around(editor, site, JMP_SIZE), key=lambda run: run.cost):
-        yield partial(_inline, editor, entry, site, run)
+    yield from moves_of(editor, site, partial(_inline, editor, entry, site))
 
 
-def _inline(editor: Editor, entry: Entry, site: Unit, run: Run) -> None:
+def _inline(editor: Editor, entry: Entry, site: Unit, run: Run, hole: Range | None) -> None:
     draft, skipped = editor.draft, ("alternative", site.start)
     start, end, body = entry.target, replacement_end(entry), _body(editor, entry, site)
     strategy = "gate" if _is_gated(editor, entry) else "outline"
@@ -85,7 +125,7 @@ def _inline(editor: Editor, entry: Entry, site: Unit, run: Run) -> None:
     guard = replace(short_jump(skipped, draft.unwind.state_at(site.start)), entries=((0, emptied),))
     landing = replace(plain(b"", draft.unwind.state_at(site.end)), label=skipped)
     vacate(draft, start, end, traps(end - start))
-    detour(editor, replace(run, substitute=(site, (guard, *body, landing))))
+    detour(editor, replace(run, substitute=(site, (guard, *body, landing))), hole)
     editor.check_clean((start, end))
     editor.record(Change(strategy, start, end, site=site.start))
 

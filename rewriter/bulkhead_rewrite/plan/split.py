@@ -1,6 +1,6 @@
 """Rewrites of one instruction into several, none of which holds the troublesome constant.
 
-Only mov, lea, not, push and pop are added, so the flags are exactly the original's. The access
+The flags end as the original leaves them, unless nothing reads those that differ. The access
 to memory stays one instruction, so it stays atomic and faults as a whole.
 """
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from iced_x86 import (
     Code,
+    FlowControl,
     Instruction,
     InstructionInfoFactory,
     MemoryOperand,
@@ -30,6 +31,7 @@ RED_ZONE = 128
 _PARTS = (1, -1, 0x40, -0x40, 0x1144, -0x1144, 0x114411, -0x114411, 0x11441144, -0x11441144)
 # A physical address less this is negative at every slide, so no zero byte follows those that vary.
 _BEYOND_EVERY_SLIDE = 0x7F000000
+_ALTERNATE_BYTES = (0x00FF00FF, 0x00FFFF00, 0x0F0F0F0F)  # masks that part a constant in two
 # Never %rbp, which unwinding may need, nor %rax, %rcx or %rdx, which fault handlers write.
 _SCRATCH = (6, 7, 3, 8, 9, 10, 11, 12, 13, 14, 15)
 _STACK_POINTER = 4
@@ -51,6 +53,7 @@ class Freedom:
     may_push: bool
     has_red_zone: bool
     fault_register: int | None = None  # set where a fault resumes, in a handler that may write it
+    carries_are_dead: bool = False  # nothing reads the carry, overflow or adjust flag it leaves
 
     @property
     def may_fault(self) -> bool:
@@ -68,6 +71,10 @@ def splits(step: Step, freedom: Freedom) -> Iterator[Steps]:
     if not freedom.may_fault:
         yield from _address_in_destination(step)
     if not freedom.may_push:
+        yield from _address_in_base(step, freedom)
+        yield from _split_logic(step)
+        if freedom.carries_are_dead:
+            yield from _split_arithmetic(step)
         return
     if names_stack_pointer(step):
         if not freedom.may_fault:
@@ -121,6 +128,65 @@ def _address_in_destination(step: Step) -> Iterator[Steps]:
     index = RegisterExt.full_register(instruction.memory_index)
     if destination not in (index, Register.RSP, Register.RBP):
         yield from _rebased(step, RegisterExt.number(destination))
+
+
+def _address_in_base(step: Step, freedom: Freedom) -> Iterator[Steps]:
+    """op d(%b)  ->  lea k(%b), %b; op d-k(%b); lea -k(%b), %b"""
+    instruction, base = step.instruction, step.instruction.memory_base
+    if not step.has_memory_operand or not RegisterExt.is_gpr64(base) or step.has_irregular_address:
+        return
+    uses = InstructionInfoFactory().info(instruction).used_registers()
+    is_only_base = sum(RegisterExt.full_register(use.register) == base for use in uses) == 1
+    goes_on = instruction.flow_control == FlowControl.NEXT and not freedom.may_fault
+    if is_only_base and goes_on and base not in (Register.RSP, Register.RBP):
+        number = RegisterExt.number(base)
+        for part, rest in _displacement_parts(step):
+            yield [Step(_lea(number, number, part)), rest, Step(_lea(number, number, -part))]
+
+
+def _split_logic(step: Step) -> Iterator[Steps]:
+    """and $c, %r  ->  and $c|m, %r; and $c|~m, %r, and likewise or and xor."""
+    operation = _register_operation(step)
+    if operation not in ("AND", "OR", "XOR") or step.immediate:
+        return
+    value = signed(step.instruction.immediate(1))
+    for mask in _ALTERNATE_BYTES:
+        halves = [value | m if operation == "AND" else value & m for m in (mask, ~mask)]
+        yield [replace(step, instruction=_with_immediate(step.instruction, h)) for h in halves]
+
+
+def _split_arithmetic(step: Step) -> Iterator[Steps]:
+    """add $c, %r  ->  lea k(%r), %r; add $c-k, %r, and likewise sub and cmp. The carries differ."""
+    operation = _register_operation(step)
+    if operation not in ("ADD", "SUB", "CMP"):
+        return
+    number, bits = (
+        RegisterExt.number(step.instruction.op0_register),
+        _bits(step.instruction.op0_register),
+    )
+    value = signed(step.instruction.immediate(1), 4)
+    for part in (part for part in _parts(step.immediate) if fits(value - part, 4)):
+        fixup = step.immediate and shifted(step.immediate, -part)
+        rest = replace(
+            step, instruction=_with_immediate(step.instruction, value - part), immediate=fixup
+        )
+        if operation == "CMP":  # it writes nothing, so the whole register must come back
+            yield [Step(_lea(number, number, -part)), rest, Step(_lea(number, number, part))]
+        else:
+            yield [Step(_lea(number, number, part if operation == "ADD" else -part, bits)), rest]
+
+
+def _register_operation(step: Step) -> str | None:
+    """The name of `op $c, %r`, where the constant has 16 bits or more."""
+    match = _WITH_IMMEDIATE.match(step.code_name)
+    if (
+        not match
+        or step.has_memory_operand
+        or names_stack_pointer(step)
+        or step.code_name.endswith("IMM8")
+    ):
+        return None
+    return match[1]
 
 
 def _address_in_scratch(step: Step, freedom: Freedom) -> Iterator[Steps]:

@@ -8,7 +8,6 @@ from iced_x86 import Code, Encoder, Instruction, OpKind
 
 from ..cells import signed
 from ..program.fixups import Fixup
-from ..tables.orc import after_pushing
 from ..x86 import LOCK
 from .ops import Field, Impossible, Op
 
@@ -39,6 +38,7 @@ class Step:
         return _code_names()[self.instruction.code]
 
     def encode(self, state: int) -> Op:
+        """`state` is the unwinder's, with `depth` taken into account."""
         encoder = Encoder(64)
         try:
             encoder.encode(self.instruction, self.instruction.ip)
@@ -59,7 +59,7 @@ class Step:
                 fields.append(Field(offset, size, fixup, target, len(code)))
             elif fixup:
                 fields.append(Field(offset, size, fixup))
-        return Op(code, ((0, after_pushing(state, self.depth)),), tuple(fields))
+        return Op(code, ((0, state),), tuple(fields))
 
 
 def code_named(name: str) -> IcedEnum | None:

@@ -20,17 +20,8 @@ from ..program.program import Program, Region
 from ..scan.listing import Block, Listing
 from ..sieve import CHUNK
 from ..tables import Tables, kind_named
+from ..tables.strangers import is_plain_data
 
-# Sections that hold ordinary data, or pointers to the starts of functions. Any other section
-# that names code may be a patch table that we do not know, so what it names stays as it is.
-_PLAIN_DATA = re.compile(
-    r"\.(init\.|exit\.|ref\.|mem(init|exit)\.)?(ro)?data|\.[a-z_]*initcall|\.init\.setup|\.pci_fixup"
-    r"|_*(ksymtab|kcrctab|param|modver|dyndbg|versions|tracepoint|bpf_raw_tp|ftrace_|init_rodata)"
-    r"|\.(init|fini)_array|\.[cd]tors|\.eh_frame|\.gnu\.linkonce\.this_module|\.BTF|\.notes?\b"
-    r"|__patchable_function_entries|_kprobe_blacklist|_error_injection_whitelist|\.orc_"
-    r"|\.x86_cpu_dev|\.apicdrivers|\.vvar|\.init\.scratch|\.tracedata|\.builtin_fw|\.export_symbol"
-    r"|\.printk_index|\.kunit_|\.static_call_tramp_key|\.modinfo|\.bulkhead\.gates"
-)
 _SHORT_REACH = 130  # from the start of a short branch to its target
 _ENDS_FLOW = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN)
 
@@ -179,7 +170,8 @@ class Targets:
 
     @cached_property
     def _pinned(self) -> _References:
-        unknown = [region for region in self._data if not _PLAIN_DATA.match(region.section.name)]
+        """A section that we do not know may be a patch table, so what it names stays as it is."""
+        unknown = [region for region in self._data if not is_plain_data(region.section.name)]
         if not self.program.is_image:
             return _References([*self._relocated_pointers(unknown)])
         pairs = [_NONE]

@@ -35,7 +35,7 @@ def _veneer(editor: Editor, unit: Unit) -> None:
     target = field.target if field else keys[0].target
     assert target is not None
     is_call = unit.instruction.is_call_near
-    state = _entry_state(editor) if is_call else original.states[0][1]
+    state = draft.unwind.function_entry_state if is_call else original.states[0][1]
     padding = _padding(editor, target, state) if is_counted else []
     ops = [*padding, jump(target, state, field.fixup if field else None), trap(state)]
     vacate(draft, unit.start, unit.end, original.code)
@@ -72,10 +72,3 @@ def _padding(editor: Editor, target: int, state: int) -> list[Op]:
     if target in call_sites.uncounted:
         raise Impossible()
     return [plain(bytes([NOP]) * call_sites.padding_size, state)]
-
-
-def _entry_state(editor: Editor) -> int:
-    orc = editor.draft.tables.orc
-    if orc and orc.function_entry_state is None:
-        raise Impossible()
-    return (orc and orc.function_entry_state) or 0

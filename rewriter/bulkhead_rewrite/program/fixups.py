@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -79,6 +79,14 @@ class Fixups:
         place = self.address.item(index), self.size.item(index), self.relative.item(index)
         slide, target = self.slide.item(index), self.target.item(index)
         return Fixup(*place, slide, target, section, row, type, symbol, addend)
+
+    def within(self, spans: Sequence[tuple[int, int]]) -> "Fixups":
+        """Those that start in some spans, which are in order."""
+        kept = np.array(spans, np.int64).ravel().searchsorted(self.address, "right") & 1 == 1
+        if kept.all():
+            return self
+        columns = {k: v[kept] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **columns)
 
     def find(self, fields: Addresses) -> tuple[Addresses, NDArray[np.bool_]]:
         """For each field a row, and whether that row is its fixup. There must be some row."""

@@ -1,6 +1,5 @@
 """The kernel that modules will be loaded into: its exports, and how its loader lays them out."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,8 +32,8 @@ EXPORT_TABLES = ("__ksymtab", "__ksymtab_gpl")
 EXPORT_SIZE = 12
 UNKNOWN_OFFSET = -1
 _PAGE_SIZE = 4096
-_NEVER_LOADED = (".modinfo", "__versions", ".data..percpu")
-_READ_ONLY_AFTER_INIT = (".data..ro_after_init", "__jump_table")
+_NEVER_LOADED = (".modinfo", "__versions", "__version_ext_crcs", "__version_ext_names")
+_ALLOCATED_APART = (".data..percpu", ".codetag.alloc_tags")
 _UNKNOWN, _KERNEL, _OTHER_MODULE = -1, -2, -3  # in place of the number of an allocation
 # Another module's export starts a region of its own, numbered by its offset in its page.
 _FIRST_EXPORT_REGION = 1 << 24
@@ -52,10 +51,9 @@ class Host:
         if not self.exports or not self.release:
             raise InputError("--kernel needs an image that loads modules; this has no exports")
 
-    @cached_property
+    @property
     def release(self) -> str:
-        banner = re.search(rb"Linux version (\d\S*) ", self.program.elf.data)
-        return banner[1].decode("latin-1") if banner else ""
+        return self.program.release
 
     @cached_property
     def exports(self) -> dict[str, int]:
@@ -70,7 +68,19 @@ class Host:
     @cached_property
     def allocates_each_class(self) -> bool:
         """Since 6.4 text, read-only data and data get separate allocations."""
-        return not self.program.kernel_symbol("module_get_offset")
+        # The compiler may inline any one of these.
+        return self._has("module_get_offset_and_type", "execmem_alloc") or not self._has(
+            "module_get_offset", "module_alloc"
+        )
+
+    @cached_property
+    def read_only_after_init(self) -> tuple[str, ...]:
+        """The writable sections that the loader groups apart. Static calls joined in 6.16."""
+        is_recent = self._has("module_mark_ro_after_init", "execmem_alloc_rw")
+        return (".data..ro_after_init", "__jump_table", *[".static_call_sites"] * is_recent)
+
+    def _has(self, *names: str) -> bool:
+        return any(map(self.program.kernel_symbol, names))
 
     def check_release(self, file: Elf) -> None:
         built_for = modinfo(file).get("vermagic", self.release).partition(" ")[0]
@@ -120,8 +130,8 @@ class LoadedPlacement(SectionPlacement):
         self._allocations[0] = _KERNEL
         groups: dict[tuple[bool, int], list[Section]] = {}
         for section in file.sections:
-            if section.is_allocated and section.name not in _NEVER_LOADED:
-                key = section.name.startswith(".init"), _class_of(section)
+            if section.is_allocated and section.name not in _NEVER_LOADED + _ALLOCATED_APART:
+                key = section.name.startswith(".init"), _class_of(section, host)
                 groups.setdefault(key, []).append(section)
         allocation = offset = 0
         for is_init, kind in product((False, True), range(4)):
@@ -188,12 +198,12 @@ class LoadedPlacement(SectionPlacement):
         return allocation, address + self._shifts.item(index)
 
 
-def _class_of(section: Section) -> int:
+def _class_of(section: Section, host: Host) -> int:
     if section.flags & elf.SHF_EXECINSTR:
         return 0
     if not section.flags & elf.SHF_WRITE:
         return 1
-    return 2 if section.name in _READ_ONLY_AFTER_INIT else 3
+    return 2 if section.name in host.read_only_after_init else 3
 
 
 def _cells(values: Addresses, whole: NDArray[np.bool_], unknown: NDArray[np.bool_]) -> CellMatrix:

@@ -10,6 +10,7 @@ from ..errors import InputError, NotKernelCode
 from ..formats import elf, kallsyms
 from ..formats.elf import Elf, Section
 from . import kaslr, soundness
+from .code_in_data import split_at_code
 from .fixups import Fixups, read_fixups
 from .host import EXPORT_TABLES, Host, LoadedPlacement
 from .placement import REGION_BITS, Placement, SectionPlacement, section_origin
@@ -105,7 +106,11 @@ def _load_image(file: Elf) -> Program:
     else:
         fixups = kaslr.derive_slides(file, fixups)
     gaps = (NO_SYMBOLS,) * (not len(symbols)) + (NO_KASLR,) * (not (kaslr_list or has_relocations))
-    gaps += tuple(NO_EXPORTS.format(name) for name in EXPORT_TABLES if not file.find(name))
+    # Later kernels have one table of exports, and flags that say which are for GPL modules.
+    expected = EXPORT_TABLES[:1] if file.find("__kflagstab") else EXPORT_TABLES
+    gaps += tuple(NO_EXPORTS.format(name) for name in expected if not file.find(name))
+    regions = list(split_at_code(regions, symbols))
+    fixups = fixups.within([(r.start, r.end) for r in regions if r.section.is_code])
     return Program(file, regions, lambda: symbols, values, fixups, Placement(), kaslr_list, gaps)
 
 
@@ -129,4 +134,4 @@ def _with_bytes(file: Elf) -> list[Section]:
 
 def _region(section: Section, start: int, freed_prefixes: tuple[str, ...]) -> Region:
     lifetime = "init" if section.name.startswith(freed_prefixes) else "resident"
-    return Region(section, start, start + section.size, lifetime)
+    return Region(section, start, start + section.size, lifetime, start)

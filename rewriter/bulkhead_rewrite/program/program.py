@@ -1,5 +1,6 @@
 """An ELF file seen as memory."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from ..formats.elf import ET_EXEC, SHF_EXECINSTR, STT_SECTION, Elf, Section
 from ..x86 import INT3
 from .fixups import NOWHERE, Fixups, read_fixups
 from .kaslr import KaslrList
+from .modinfo import modinfo
 from .monitor import Monitor, Unusable, find_monitor, wants_monitor
 from .placement import Placement
 from .symbols import Symbols
@@ -21,12 +23,13 @@ _ROOM = bytes([INT3])
 
 
 class Region(NamedTuple):
-    """A section that has bytes, at its address."""
+    """A section that has bytes, at its address. One that mixes code and data comes in parts."""
 
     section: Section
     start: int
     end: int
     lifetime: str
+    base: int  # where the whole section starts, which offsets count from
 
 
 class Binding(NamedTuple):
@@ -75,6 +78,14 @@ class Program:
         return self.is_image or any(map(self.elf.find, marks))
 
     @cached_property
+    def release(self) -> str:
+        """Of the kernel that this is, or was built for. Empty if the file does not say."""
+        if not self.is_image:
+            return modinfo(self.elf).get("vermagic", "").partition(" ")[0]
+        banner = re.search(rb"Linux version (\d\S*) ", self.elf.data)
+        return banner[1].decode("latin-1") if banner else ""
+
+    @cached_property
     def binding(self) -> Binding:
         try:
             if not self.is_image:
@@ -117,7 +128,7 @@ class Program:
 
     def read(self, address: int, size: int) -> bytes:
         """Bytes as stored. Past the end of an object's section is room, which reads as int3."""
-        section, first, last, _ = self.regions[bisect_right(self._starts, address)]
+        section, first, last, _, _ = self.regions[bisect_right(self._starts, address)]
         start = section.offset + address - first
         if first <= address <= address + size <= last:
             return self.elf.data[start : start + size]
@@ -131,7 +142,7 @@ class Program:
         return found.ljust(size, _ROOM)
 
     def is_code(self, address: int) -> bool:
-        section, start, end, _ = self.region_at(address)
+        section, start, end, _, _ = self.region_at(address)
         return start <= address < end and section.is_code
 
     def in_code(self, addresses: Addresses, inclusive: bool = False) -> NDArray[np.bool_]:
@@ -160,7 +171,8 @@ class Program:
         return np.where(targets == NOWHERE, NOWHERE, targets + 4)
 
     def relocations_of(self, *regions: Region) -> Fixups:
-        return read_fixups(self.elf, [(r.section, r.start) for r in regions], self.symbol_values)
+        places = [(self.elf.sections[r.section.index], r.base) for r in regions]
+        return read_fixups(self.elf, places, self.symbol_values)
 
     def _file_offsets(self, addresses: Addresses) -> Addresses:
         return addresses + self._shifts.take(self._start_array.searchsorted(addresses, "right"))
@@ -189,6 +201,12 @@ class Program:
     def names_for(self, address: int) -> list[str]:
         names = self.symbols.names_at(self.symbol_start(address))
         return names or [self.region_at(address).section.name]
+
+    def source_names_for(self, address: int) -> list[str]:
+        """The same without the prefix that start-up code gets, or the suffix that LTO adds."""
+        return [
+            name.removeprefix("__pi_").partition(".llvm.")[0] for name in self.names_for(address)
+        ]
 
     def describe(self, address: int) -> str:
         return f"{self.names_for(address)[0]}+{address - self.symbol_start(address):#x}"

@@ -92,7 +92,13 @@ class Symbols:
 
 def _is_marker(name: str) -> bool:
     """Linker-script bounds and aliases share an address with the function that a person knows."""
-    return name.endswith(("text", "_start", "_end", "_begin")) or name in (
-        "init_module",
-        "cleanup_module",
+    is_bound = name.startswith(("__start_", "__stop_"))
+    return (
+        is_bound
+        or name.endswith(("text", "_start", "_end", "_begin"))
+        or name
+        in (
+            "init_module",
+            "cleanup_module",
+        )
     )

@@ -12,16 +12,13 @@ from ..program.load import NO_SYMBOLS, load
 from ..program.program import Program
 from ..tables import Tables
 from ..tables.jump_labels import JUMP_TABLE_START
+from ..tables.layout import SUPPORTED
 from . import real_mode
 from .describe import Describer
 from .listing import Listing
 from .matcher import Hit
 from .scanner import Scanner
 
-FINE_IBT = (
-    "built with FineIBT (.cfi_sites), whose boot-time patching is not modelled; "
-    "build without CONFIG_FINEIBT"
-)
 NO_TABLE_BOUNDS = (
     "its symbols do not say where static keys, static calls and ftrace sites are listed; "
     "use the vmlinux from the build tree, or build with CONFIG_KALLSYMS_ALL"
@@ -46,7 +43,7 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
     found, unresolved_fields = scanner.all_hits()
     hits = [(hit, describer.finding(hit)) for hit in found]
 
-    blocking = blocking_gaps(program)
+    blocking = blocking_gaps(program, tables)
     gaps, embedded = list(dict.fromkeys([*program.gaps, *blocking])), []
     if program.is_image and real_mode.has_blob(program):
         embedded = [
@@ -57,7 +54,7 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
 
     if settings.builtin_allow and (embedded or any(_is_bare(finding) for _, finding in hits)):
         stored = [(hit.start, finding) for hit, finding in hits if hit.origin == "file"]
-        reasons = AllowList(program).allowed(
+        reasons = AllowList(draft, listing).allowed(
             [(a, f.pattern, f.kind) for a, f in stored if _is_bare(f)]
             + [(a, f.pattern, f.kind) for a, f in embedded]
         )
@@ -79,15 +76,31 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
     return Audit(scan, hits, scanner, listing)
 
 
-def blocking_gaps(program: Program) -> list[str]:
+def blocking_gaps(program: Program, tables: Tables) -> list[str]:
     """What makes it impossible to call a file clean, or to edit it safely."""
-    gaps = [NO_SYMBOLS] if NO_SYMBOLS in program.gaps else []
+    gaps = [gap for gap in (unknown_tables_gap(program, tables),) if gap]
+    gaps += [NO_SYMBOLS] * (NO_SYMBOLS in program.gaps)
     # The linker script defines this in every configuration, but kallsyms may leave it out.
-    if program.is_image and not gaps and program.kernel_symbol(JUMP_TABLE_START) is None:
+    if (
+        program.is_image
+        and len(program.symbols)
+        and program.kernel_symbol(JUMP_TABLE_START) is None
+    ):
         gaps.append(NO_TABLE_BOUNDS)
     if program.binding.problem:
         gaps.append(program.binding.problem)
-    return [*gaps, FINE_IBT] if program.region_named(".cfi_sites") else gaps
+    return gaps
+
+
+def unknown_tables_gap(program: Program, tables: Tables) -> str | None:
+    if not tables.unknown:
+        return None
+    release = f"Linux {program.release}" if program.release else "this file"
+    return (
+        f"the layout of {', '.join(tables.unknown)} in {release} is not understood, so what the "
+        f"kernel does with it was not checked; this release supports {SUPPORTED}, so upgrade "
+        "bulkhead-rewrite"
+    )
 
 
 def _is_bare(finding: Finding) -> bool:

@@ -54,7 +54,7 @@ class Describer:
             lifetime="boot-patched" if boot_patched else region.lifetime,
             status="allowed" if boot_patched else "gate" if gate else "open",
             section=region.section.name,
-            offset=hit.start - region.start,
+            offset=hit.start - region.base,
             symbol=self.program.describe(hit.start),
             instruction=self._instruction(hit.source if is_intended else hit.start),
             address=unsigned(hit.start) if self.program.is_image else None,

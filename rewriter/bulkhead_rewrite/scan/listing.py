@@ -74,7 +74,7 @@ class Listing:
     def _anchors(self) -> Addresses:
         parts = [self.program.symbols.addresses]
         for table in self._tables.of(Alternatives):
-            parts.append(table.targets[table.rows[:, -1] > 0])
+            parts.append(table.targets[table.sizes > 0])
         if not len(self.program.symbols) and self._tables.orc:
             orc = self._tables.orc
             parts.append(orc.sites[orc.states == orc.function_entry_state])

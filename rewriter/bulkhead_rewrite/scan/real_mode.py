@@ -41,7 +41,7 @@ def findings(program: Program, patterns: PatternSet) -> Iterator[Finding]:
             lifetime="resident",
             status="open",
             section=region.section.name,
-            offset=address - region.start,
+            offset=address - region.base,
             symbol=f"{BLOB}+{address - start:#x}",
             instruction=opcodes.get(offset, "(inside an instruction, or data)"),
             address=unsigned(address),

@@ -1,9 +1,11 @@
 """The kernel's tables that name text, one to a file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
 from typing import TypeVar
 
+from ..formats import kallsyms
 from ..program.program import Program, Region
 from ..sieve import Sieve
 from .alternatives import Alternatives
@@ -14,13 +16,14 @@ from .exceptions import Exceptions
 from .ftrace import FtraceSites
 from .jump_labels import JumpLabels
 from .locks import Locks
-from .orc import Orc
+from .orc import Orc, state_layout
 from .paravirt import Paravirt
 from .retpolines import Retpolines
 from .returns import Returns
 from .runtime_constants import RuntimeConstants
 from .static_calls import StaticCalls
-from .table import Table
+from .strangers import is_plain_data, lists_sites
+from .table import Table, UnknownLayout
 
 KINDS: tuple[type[Table], ...] = (
     Exceptions,
@@ -53,6 +56,7 @@ class Tables:
         for region in program.regions:
             if kind := kind_named(region.section.name):
                 self._regions[kind].append(region)
+        self._unknown: dict[str, None] = {}
         self._is_alone = program.kernel is None
         self._first = self._read(_WITH_OWN_FIELDS if self._is_alone else KINDS)
         self.call_sites = next(iter(self.of(CallSites)), None)
@@ -79,13 +83,42 @@ class Tables:
         # An image's entries hold addresses. An object's relocations are read in one go.
         regions = [region for kind in kinds for region in self._regions[kind]]
         pointers = program.relocations_of(*[] if program.is_image else regions)
-        return [t for kind in kinds for t in kind.find(program, self._regions[kind], pointers)]
+        tables: list[Table] = []
+        for kind in kinds:
+            with self._noting_unknown():
+                tables += kind.find(program, self._regions[kind], pointers)
+        return tables
+
+    @cached_property
+    def unknown(self) -> list[str]:
+        """The names of the tables that we do not understand. They are left out of all else."""
+        program = self._program
+        if self._is_alone:
+            pairs = ((kind, r) for kind, regions in self._regions.items() for r in regions)
+            self._read([kind for kind, r in pairs if not kind.looks_familiar(program, r)])
+        if program.region_named(Orc.name):
+            with self._noting_unknown():
+                state_layout(program.elf)
+        rodata = program.is_image and not len(program.symbols) and program.elf.find(".rodata")
+        if rodata and kallsyms.is_present(program.elf.content(rodata)):
+            self._unknown["kallsyms"] = None
+        strangers = (r for r in program.regions if not is_known(r.section.name))
+        return sorted(
+            {*self._unknown, *(r.section.name for r in strangers if lists_sites(program, r))}
+        )
+
+    @contextmanager
+    def _noting_unknown(self) -> Iterator[None]:
+        try:
+            yield
+        except UnknownLayout as error:
+            self._unknown[str(error)] = None
 
     @cached_property
     def orc(self) -> Orc | None:
         """The largest table by far, and one that an audit can do without."""
         program, region = self._program, self._program.region_named(Orc.name)
-        if not region:
+        if not region or self.unknown:
             return None
         pointers = program.relocations_of(*[] if program.is_image else [region])
         return next(Orc.find(program, [region], pointers))
@@ -99,3 +132,8 @@ def _constant_forms_are_inert(sieve: Sieve) -> bool:
 @lru_cache(maxsize=1024)
 def kind_named(section_name: str) -> type[Table] | None:
     return next((kind for kind in KINDS if kind.is_named(section_name)), None)
+
+
+@lru_cache(maxsize=1024)
+def is_known(section_name: str) -> bool:
+    return bool(kind_named(section_name)) or is_plain_data(section_name)

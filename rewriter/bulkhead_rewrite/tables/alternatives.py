@@ -1,8 +1,4 @@
-""".altinstructions: code that the kernel swaps in, by processor feature (apply_alternatives).
-
-With 12-byte entries (as in 6.1) the kernel adjusts a replacement only if it is one call or jump.
-With 14-byte entries (as in 6.12) it adjusts every displacement that leaves the replacement.
-"""
+""".altinstructions: code that the kernel swaps in, by processor feature (apply_alternatives)."""
 
 from __future__ import annotations
 
@@ -17,10 +13,12 @@ from numpy.typing import NDArray
 
 from ..cells import ANY, Addresses, Cell, Cells, fits, little_endian, sliding
 from ..program.fixups import NOWHERE
+from ..program.program import Program
 from ..x86 import CALL, INT3, JMP, JMP_SHORT, NOP, NOPS, nops, traps
 from .branch_forms import BranchTable
+from .layout import Layout, number, relative
 from .paravirt import native_target, native_targets
-from .table import Entry, Form, Pointer, Table
+from .table import Entry, Form, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
@@ -29,37 +27,75 @@ if TYPE_CHECKING:
 REPLACEMENTS = ".altinstr_replacement"
 _DIRECT_CALL = 2  # ALT_FLAG_DIRECT_CALL
 
+_ADDRESSES = (relative("site", "the original code"), relative("target", "the replacement"))
+_FEATURE = number("feature", 2, "the X86_FEATURE_* that selects the replacement")
+_FLAGS = number("flags", 2, "ALT_FLAG_*")
+_LENGTHS = (
+    number("site_length", 1, "the size of the site, with the no-ops that pad it"),
+    number("length", 1, "the size of the replacement"),
+)
+_FITS = "every site and replacement lies in code, and the replacement fits its site"
+
+# Only with RELOCATING does the kernel adjust every displacement that leaves a replacement.
+# With the others it adjusts a replacement that is one call or jump, and nothing else.
+PADDED = Layout(
+    "padded", (*_ADDRESSES, _FEATURE, *_LENGTHS, number("nops", 1, "how many pad the site")), _FITS
+)
+PLAIN = Layout(
+    "plain",
+    (*_ADDRESSES, _FEATURE, *_LENGTHS),
+    _FITS,
+    "5.13",
+    "23c1ad538f4f x86/alternatives: Optimize optimize_nops()",
+)
+FLAGS = Layout(
+    "flags",
+    (*_ADDRESSES, _FEATURE, _FLAGS, *_LENGTHS),
+    f"{_FITS}; the kernel has neither apply_relocation nor no-ops beyond 8 bytes",
+    "6.3",
+    "5d1dd961e743 x86/alternatives: Add alt_instr.flags",
+)
+RELOCATING = Layout(
+    "relocating",
+    FLAGS.fields,
+    _FITS,
+    "6.5",
+    "270a69c4485d x86/alternative: Support relocations in alternatives",
+)
+
 
 class Alternatives(Table):
     name = ".altinstructions"
-    strides = (12, 14)
-    target_pointer = Pointer(4)
+    layouts = (PLAIN, FLAGS, RELOCATING, PADDED)
     has_spans = may_fall_through = True
     constant_forms = tuple(bytes([opcode]) for opcode in (CALL, JMP, JMP_SHORT, INT3))
 
-    def is_valid(self) -> bool:
-        site_sizes, sizes = self.rows[:, -2], self.rows[:, -1]
-        self.longest_site = max(max(site_sizes.tobytes()), 1)
+    def probe(self) -> bool:
+        kernel = self.program.kernel
+        if self.layout is FLAGS and not (kernel and _cannot_relocate(kernel)):
+            return False
+        site_sizes, self.sizes = self.column("site_length"), self.column("length")
+        self.longest_site = int(site_sizes.max(initial=1))
         is_sound = self.program.in_code(self.sites + site_sizes, inclusive=True)
-        is_sound &= self.program.in_code(self.targets + sizes - 1) | (sizes == 0)
-        is_sound &= sizes <= site_sizes
+        is_sound &= self.program.in_code(self.targets + self.sizes - 1) | (self.sizes == 0)
+        is_sound &= self.sizes <= site_sizes
         return len(self.live) == len(self.rows) == np.count_nonzero(is_sound)
 
     @property
     def adjusts_everything(self) -> bool:
-        return self.stride == 14
+        return self.layout is RELOCATING
 
     def site_size(self, entry: Entry, draft: Draft) -> int:
-        return entry.raw[-2]
+        return self.layout.get(entry.raw, "site_length")
 
     def is_direct_call(self, entry: Entry) -> bool:
         """Whether the kernel ignores the replacement and calls what the site's pointer holds."""
-        return self.adjusts_everything and bool(entry.raw[10] & _DIRECT_CALL)
+        return self.adjusts_everything and bool(self.layout.get(entry.raw, "flags") & _DIRECT_CALL)
 
     def users_of(self, start: int, end: int, draft: Draft) -> list[Entry]:
         """The entries whose replacements overlap a range."""
         overlay = draft.entries[self]
-        rows = np.flatnonzero((self.targets < end) & (self.targets + self.rows[:, -1] > start))
+        rows = np.flatnonzero((self.targets < end) & (self.targets + self.sizes > start))
         entries = [e for e in map(self.entry, rows.tolist()) if e not in overlay.removed]
         entries += [e for e in overlay.added if e.target < end and replacement_end(e) > start]
         return [entry for entry in entries if replacement_size(entry)]
@@ -87,11 +123,12 @@ class Alternatives(Table):
 
     def callees(self, draft: Draft) -> Addresses:
         """The same for every row of an unchanged draft."""
-        is_call = (self.rows[:, -1] >= 5) & (self.program.bytes_at(self.targets) == CALL)
+        is_call = (self.sizes >= 5) & (self.program.bytes_at(self.targets) == CALL)
         return np.where(is_call | self._direct_calls(), self._branch_targets(), NOWHERE)
 
     def _direct_calls(self) -> NDArray[np.bool_]:
-        return (self.rows[:, 10] & _DIRECT_CALL * self.adjusts_everything).astype(bool)
+        flags = self.column("flags") if self.adjusts_everything else np.zeros_like(self.sites)
+        return (flags & _DIRECT_CALL).astype(bool)
 
     def _branch_targets(self) -> Addresses:
         """For each row, where its replacement leads if it starts with a call or jump."""
@@ -105,7 +142,7 @@ class Alternatives(Table):
         branches: list[int] = []
         irregular: list[int] = []
         disturbed = self._disturbed_bytes(draft)
-        starts, sizes = self.targets.tolist(), self.rows[:, -1].tolist()
+        starts, sizes = self.targets.tolist(), self.sizes.tolist()
         for row, is_direct in enumerate(self._direct_calls().tolist()):
             start, size = starts[row], sizes[row]
             code = self.program.read(start, size)
@@ -131,7 +168,7 @@ class Alternatives(Table):
 
     def _disturbed_bytes(self, draft: Draft) -> set[int]:
         """The bytes of replacements that a relocation or another table changes first."""
-        used = self.targets[self.rows[:, -1] > 0].tolist()
+        used = self.targets[self.sizes > 0].tolist()
         if not used:
             return set()
         low, high, fixups = min(used) - 8, max(used) + self.longest_site, self.program.fixups
@@ -202,7 +239,7 @@ class Alternatives(Table):
 
 
 def replacement_size(entry: Entry) -> int:
-    return entry.raw[-1]
+    return entry.table.layout.get(entry.raw, "length")
 
 
 def replacement_end(entry: Entry) -> int:
@@ -210,7 +247,18 @@ def replacement_end(entry: Entry) -> int:
 
 
 def with_sizes(entry: Entry, site: int, replacement: int) -> bytes:
-    return entry.raw[:-2] + bytes([site, replacement])
+    layout = entry.table.layout
+    raw = layout.put(layout.put(entry.raw, "site_length", site), "length", replacement)
+    is_resized = layout is PADDED and site != layout.get(entry.raw, "site_length")
+    return layout.put(raw, "nops", 0) if is_resized else raw
+
+
+@lru_cache(maxsize=1)
+def _cannot_relocate(kernel: Program) -> bool:
+    """LTO may inline apply_relocation, but the table of no-ops grew in the same release."""
+    if not kernel.kernel_symbol("apply_alternatives") or b"".join(NOPS[8:]) in kernel.elf.data:
+        return False
+    return not kernel.symbols.containing("apply_relocation")
 
 
 @lru_cache(maxsize=1024)

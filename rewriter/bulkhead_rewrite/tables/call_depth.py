@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..cells import OPAQUE, Addresses, Cells, little_endian, sliding
+from ..cells import OPAQUE, Addresses, Cells, byte_columns, little_endian, sliding
 from ..program.fixups import NOWHERE
 from ..x86 import CALL, NOP
 from .branch_forms import BranchTable
+from .layout import site_list
 from .table import Form, row_of
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ UNCOUNTED = (
 
 class CallSites(BranchTable):
     name = ".call_sites"
+    layouts = site_list("the call")
     cause = "call with call-depth tracking"
     has_destinations = True
 
@@ -84,7 +86,8 @@ class CallSites(BranchTable):
         cells: Cells = template
         if len(template) == _RELATIVE_SIZE:
             field = little_endian(self._counter - callee, 4)
-            cells = [*template[:4], *sliding(field, -1), *template[8:]]
+            moving = sliding(field, -1) if self._counter_stays else field
+            cells = [*template[:4], *moving, *template[8:]]
         return Form(start, cells, PADDING_CAUSE)
 
     @cached_property
@@ -92,6 +95,11 @@ class CallSites(BranchTable):
         assert self._template
         address, code = self._template
         return address + len(code) + int.from_bytes(code[-5:-1], "little", signed=True)
+
+    @property
+    def _counter_stays(self) -> bool:
+        """Until 6.14 per-CPU addresses count from zero. Later ones slide with the code."""
+        return self._counter >= 0
 
     @cached_property
     def callees(self) -> Addresses:
@@ -110,4 +118,6 @@ class CallSites(BranchTable):
         if not sieve.is_inert((*template[:4], OPAQUE)) or not sieve.is_inert(template[8:]):
             return callees
         before, after = row_of(*template[:4]), row_of(*template[8:])
-        return callees[sieve.suspect_slides(before, self._counter - callees, -1, after)]
+        if self._counter_stays:
+            return callees[sieve.suspect_slides(before, self._counter - callees, -1, after)]
+        return callees[np.unique(sieve.suspect_rows(byte_columns(self._counter - callees), after))]

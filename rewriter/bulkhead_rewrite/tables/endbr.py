@@ -1,11 +1,13 @@
 """.ibt_endbr_seal: endbr64 that nothing branches to, so it is poisoned (apply_seal_endbr)."""
 
 from .fixed_forms import FixedFormTable
+from .layout import site_list
 
 
 class SealedEndbr(FixedFormTable):
     name = ".ibt_endbr_seal"
+    layouts = site_list("the endbr64")
     longest_site = 4
     pins = "endbr64 marks the entry of its function"
-    constant_forms = (bytes.fromhex("660f1f00"),)
+    constant_forms = (bytes.fromhex("660f1f00"), bytes.fromhex("0f1f40d6"))  # the latter from 6.18
     cause = "sealed endbr64"

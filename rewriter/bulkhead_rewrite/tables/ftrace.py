@@ -5,7 +5,7 @@ from functools import cached_property
 from ..formats.elf import SHN_UNDEF
 from ..x86 import CALL, NOPS
 from .fixed_forms import FixedFormTable
-from .table import Pointer
+from .layout import Layout, absolute
 
 HOOK = "__fentry__"
 
@@ -13,8 +13,7 @@ HOOK = "__fentry__"
 class FtraceSites(FixedFormTable):
     name = "__mcount_loc"
     bounds = ("__start_mcount_loc", "__stop_mcount_loc")
-    strides = (8,)
-    site_pointer = Pointer(0, relative=False)
+    layouts = (Layout("sites", (absolute("site", "the call"),)),)
     longest_site = 5
     pins = "ftrace expects this call at the start of its function"
     constant_forms = (NOPS[5],)

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..cells import Cells, little_endian
 from ..x86 import JMP, JMP_SHORT, NOPS
-from .table import Entry, Form, Pointer, Table
+from .layout import Field, Layout, relative
+from .table import Entry, Form, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 
 JUMP_TABLE_START = "__start___jump_table"
 
+_FIELDS = (
+    relative("site", "the jump or no-op"),
+    relative("target", "where the jump leads"),
+    Field("key", "relative", 8, "the static key, with flags in the low two bits"),
+)
 _SIZES = np.zeros(256, np.int64)  # by first byte
 _SIZES[[JMP_SHORT, NOPS[2][0]]] = 2
 _SIZES[[JMP, NOPS[5][0]]] = 5
@@ -25,15 +31,14 @@ _SIZES[[JMP, NOPS[5][0]]] = 5
 class JumpLabels(Table):
     name = "__jump_table"
     bounds = (JUMP_TABLE_START, "__stop___jump_table")
-    strides = (16,)
-    target_pointer = Pointer(4)
+    layouts = (Layout("relative", _FIELDS, "every site is a jump, or a no-op of 2 or 5 bytes"),)
     longest_site = 5
     branches_to_target = may_fall_through = True
     constant_forms = (bytes([JMP]), bytes([JMP_SHORT]), NOPS[2], NOPS[5])
 
-    def is_valid(self) -> bool:
+    def probe(self) -> bool:
         sizes = _SIZES.take(self.program.bytes_at(self.sites.take(self.live)))
-        return super().is_valid() and np.count_nonzero(sizes) == len(sizes)
+        return super().probe() and np.count_nonzero(sizes) == len(sizes)
 
     def site_size(self, entry: Entry, draft: Draft) -> int:
         return _SIZES.item(draft.read(entry.site, 1)[0]) or 5

@@ -2,9 +2,11 @@
 
 from ..x86 import DS
 from .fixed_forms import FixedFormTable
+from .layout import site_list
 
 
 class Locks(FixedFormTable):
     name = ".smp_locks"
+    layouts = site_list("the lock prefix")
     constant_forms = (bytes([DS]),)
     cause = "lock prefix on one CPU"

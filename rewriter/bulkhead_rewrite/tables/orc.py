@@ -8,17 +8,16 @@ from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from ..cells import Addresses, fits, signed, unsigned
-from ..errors import InputError
+from ..cells import Addresses
+from ..formats.elf import Elf
 from ..program.overlay import Journal, Overlay
 from ..program.program import Region
-from .table import Table
+from . import orc_formats
+from .layout import site_list
+from .orc_formats import STATE_SIZE, STATES, UNDEFINED, OrcLayout
+from .table import Table, UnknownLayout
 
-STATE_SIZE = 6
-UNDEFINED = 0  # a state is its six bytes as a little-endian number
-_FRAME_POINTER, _STACK_POINTER, _FRAME_POINTER_INDIRECT = 4, 5, 8  # ORC_REG_*
+__all__ = ["STATE_SIZE", "UNDEFINED", "Orc", "OrcEntry", "Unwind"]
 
 
 class OrcEntry(NamedTuple):
@@ -29,26 +28,37 @@ class OrcEntry(NamedTuple):
 
 class Orc(Table):
     name = ".orc_unwind_ip"
+    layouts = site_list("the first instruction to which the state in the same row applies")
 
-    def is_valid(self) -> bool:
-        states = self.program.region_named(".orc_unwind")
-        if not states or states.section.size != len(self.rows) * STATE_SIZE:
-            raise InputError(".orc_unwind does not match .orc_unwind_ip; get a fresh copy")
+    def probe(self) -> bool:
+        states = self.program.region_named(STATES)
+        assert states
         self.states_region: Region = states
+        self.state_layout = state_layout(self.program.elf)
         return True
 
     @cached_property
     def states(self) -> Addresses:
-        padded = np.zeros((len(self.rows), 8), np.uint8)
-        padded[:, :STATE_SIZE] = self.program.bytes_of(self.states_region).reshape(-1, STATE_SIZE)
-        return padded.view("<i8")[:, 0]
+        return orc_formats.read_states(self.program.elf.content(self.states_region.section))
 
-    @cached_property
-    def function_entry_state(self) -> int | None:
-        """The state just after a call. Its type field is numbered differently from 6.4 on."""
-        states = self.states[self.states & 0xFF_FFFF_FFFF == _STACK_POINTER << 32 | 8]
-        values, counts = np.unique(states, return_counts=True)
-        return int(values[counts.argmax()]) if len(values) else None
+    @property
+    def function_entry_state(self) -> int:
+        return self.state_layout.just_called
+
+
+def state_layout(file: Elf) -> OrcLayout:
+    """For a file that has ORC tables."""
+    sites, states = (file.find(name) for name in (Orc.name, STATES))
+    if not (
+        sites
+        and states
+        and states.is_allocated
+        and states.stored_size * 4 == sites.size * STATE_SIZE
+    ):
+        raise UnknownLayout(STATES)
+    if not (layout := orc_formats.layout_of(file)):
+        raise UnknownLayout(f"{STATES} (by its {orc_formats.HEADER})")
+    return layout
 
 
 class Unwind:
@@ -79,6 +89,15 @@ class Unwind:
         # The kernel sorts an undefined entry before a real one at the same address.
         return max(found, key=lambda entry: entry.state != UNDEFINED).state
 
+    def after_pushing(self, address: int, depth: int) -> int:
+        """The state at an address, were `depth` more bytes on the stack."""
+        state = self.state_at(address)
+        return self.table.state_layout.after_pushing(state, depth) if self.table else state
+
+    @property
+    def function_entry_state(self) -> int:
+        return self.table.function_entry_state if self.table else UNDEFINED
+
     def changes(self, start: int, end: int) -> list[int]:
         """The addresses after `start` at which the state changes."""
         entries = self.entries.between(start + 1, end) if self.table else ()
@@ -98,15 +117,3 @@ class Unwind:
                 current = state
         if following != current and not self.entries.between(end, end + 1):
             self.entries.add(OrcEntry(end, following))
-
-
-def allows_pushes(state: int) -> bool:
-    """Whether the stack is known to be usable, and the unwinder can be told about a push."""
-    bases = (_STACK_POINTER, _FRAME_POINTER, _FRAME_POINTER_INDIRECT)
-    return state >> 32 & 15 in bases and fits(signed(state, 2) + 256, 2)
-
-
-def after_pushing(state: int, depth: int) -> int:
-    if state >> 32 & 15 != _STACK_POINTER:
-        return state
-    return state & ~0xFFFF | unsigned(signed(state, 2) + depth, 2)

@@ -13,43 +13,81 @@ import numpy as np
 from ..cells import Addresses
 from ..program.fixups import NOWHERE
 from ..program.program import Program
-from ..x86 import CALL, nops
-from .table import Entry, Form, Pointer, Table
+from ..x86 import CALL, JMP, nops
+from . import native_patches
+from .layout import Layout, absolute, number, padding
+from .table import Entry, Form, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
     from ..sieve import Sieve
 
 _CALL_THROUGH_MEMORY = b"\xff\x15"
-_LENGTH = 9
+
+_FIELDS = (
+    absolute("site", "the call"),
+    number("operation", 1, "the number of its pointer in pv_ops"),
+    number("length", 1, "how many bytes the kernel may overwrite"),
+    padding(6),
+)
+NATIVE_PATCHES = Layout(
+    "native-patches", _FIELDS, "the kernel has native_patch, which writes instructions in line"
+)
+CALLS = Layout(
+    "calls",
+    _FIELDS,
+    "the kernel lacks native_patch, or is not known",
+    "5.13",
+    "054ac8ad5ebe x86/paravirt: Have only one paravirt patch function",
+)
 
 
 class Paravirt(Table):
     name = ".parainstructions"
-    strides = (16,)
-    site_pointer = Pointer(0, relative=False)
+    layouts = (NATIVE_PATCHES, CALLS)
+    missing_padding = (0, 4, 6)  # until 5.18 entries were aligned, but not padded
     longest_site = 16
     has_spans = may_fall_through = True
-    constant_forms = (bytes([CALL]), *map(nops, range(longest_site + 1)))
+    constant_forms = (bytes([CALL]), bytes([JMP]), *map(nops, range(longest_site + 1)))
 
-    def is_valid(self) -> bool:
-        lengths = self.rows[self.live, _LENGTH]
-        return super().is_valid() and bool(((lengths >= 5) & (lengths <= self.longest_site)).all())
+    def probe(self) -> bool:
+        kernel, lengths = self.program.kernel, self.column("length").take(self.live)
+        if (self.layout is NATIVE_PATCHES) != bool(kernel and native_patches.has_them(kernel)):
+            return False
+        return super().probe() and bool(((lengths >= 5) & (lengths <= self.longest_site)).all())
 
     def site_size(self, entry: Entry, draft: Draft) -> int:
-        return entry.raw[_LENGTH]
+        return self.layout.get(entry.raw, "length")
 
     def forms(self, entry: Entry, draft: Draft) -> Iterator[Form]:
-        size = self.site_size(entry, draft)
-        distance = self.program.placement.distance(entry.site + 5, native_target(entry.site, draft))
+        size, operation = self.site_size(entry, draft), self.layout.get(entry.raw, "operation")
+        target = self._functions(np.array([operation])).item()
+        distance = self.program.placement.distance(entry.site + 5, target)
         yield Form(entry.site, [CALL, *distance, *nops(size - 5)], "paravirt call", entry=entry)
         yield Form(entry.site, nops(size), "paravirt no-op", entry=entry)
+        if code := self._inline(draft).get(operation):
+            padded = code + nops(size - len(code))
+            yield Form(entry.site, padded, native_patches.CAUSE, entry=entry)
 
     def _suspect_fields(self, draft: Draft, sieve: Sieve) -> list[int]:
-        sites = self.sites.take(self.live)
-        return self._suspect_branches(
-            sieve, self.live, sites + 5, native_targets(sites, self.program)
-        )
+        operations = self.column("operation").take(self.live)
+        ends, targets = self.sites.take(self.live) + 5, self._functions(operations)
+        risky = [n for n, code in self._inline(draft).items() if not sieve.is_inert(code)]
+        inline: list[int] = self.live[np.isin(operations, risky)].tolist()
+        return inline + self._suspect_branches(sieve, self.live, ends, targets)
+
+    def _functions(self, operations: Addresses) -> Addresses:
+        """What pv_ops holds unless a hypervisor replaces it."""
+        kernel, start = self.program.kernel, self.program.kernel_symbol("pv_ops")
+        if not kernel or not start:
+            return np.full_like(operations, NOWHERE)
+        return kernel.integers_at(start + 8 * operations, 8)
+
+    def _inline(self, draft: Draft) -> dict[int, bytes]:
+        kernel = self.program.kernel
+        if not kernel or self.layout is not NATIVE_PATCHES:
+            return {}
+        return native_patches.in_use(kernel, draft.read if self.program.is_image else kernel.read)
 
 
 def native_target(site: int, draft: Draft) -> int:

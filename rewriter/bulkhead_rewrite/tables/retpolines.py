@@ -10,8 +10,9 @@ import numpy as np
 
 from ..cells import Addresses
 from ..program.symbols import Symbols
-from ..x86 import CALL, ESCAPE, INT3, nops
+from ..x86 import CALL, CS, ESCAPE, nops, traps
 from .branch_forms import BranchTable
+from .layout import site_list
 from .table import Entry, Form
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ _LFENCE = bytes.fromhex("0faee8")
 
 class Retpolines(BranchTable):
     name = ".retpoline_sites"
+    layouts = site_list("the call or jump to a thunk")
     cause = "inline indirect branch"
 
     @classmethod
@@ -87,9 +89,12 @@ def _inline_forms(opcode: bytes) -> frozenset[bytes]:
         branch = b"\x41" * (register >= 8) + bytes(
             [0xFF, (0xD0 if is_call else 0xE0) | register & 7]
         )
-        for code in (guard + branch, guard + _LFENCE + branch):
-            if len(code) < size and not is_call:
-                code += bytes([INT3])
-            if len(code) <= size and _REGISTERS[register] != "rsp":
-                forms.add(code + nops(size - len(code)))
+        for start in (guard, guard + _LFENCE):
+            spare = size - len(start + branch)
+            if spare < 0 or _REGISTERS[register] == "rsp":
+                continue
+            stop = traps(min(spare, not is_call))
+            forms.add(start + branch + stop + nops(spare - len(stop)))
+            # Later kernels pad a call with prefixes, and a jump with int3 alone.
+            forms.add(start + (bytes([CS]) * spare + branch if is_call else branch + traps(spare)))
     return frozenset(forms)

@@ -11,6 +11,7 @@ import numpy as np
 from ..cells import Addresses
 from ..x86 import RET, traps
 from .branch_forms import BranchTable
+from .layout import site_list
 
 if TYPE_CHECKING:
     from ..draft import Draft
@@ -21,6 +22,7 @@ _NOT_OTHER_THUNKS = ("__", "x86_", "set_")
 
 class Returns(BranchTable):
     name = ".return_sites"
+    layouts = site_list("the jump to the return thunk")
     constant_forms = (bytes([RET]) + traps(4),)
     cause = "plain return"
 

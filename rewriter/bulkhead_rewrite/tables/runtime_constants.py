@@ -1,12 +1,14 @@
-"""runtime_ptr_*, runtime_shift_*: immediates filled in at boot (asm/runtime-const.h)."""
+"""runtime_ptr_*, runtime_shift_*, runtime_mask_*: immediates that are filled in at boot."""
 
+from .layout import site_list
 from .table import Table
 
 
 class RuntimeConstants(Table):
     name = "runtime_*"
+    layouts = site_list("the immediate")
     pins = "the kernel writes a run-time constant into this instruction"
 
     @classmethod
     def is_named(cls, section_name: str) -> bool:
-        return section_name.startswith(("runtime_ptr_", "runtime_shift_"))
+        return section_name.startswith(("runtime_ptr_", "runtime_shift_", "runtime_mask_"))

@@ -14,16 +14,24 @@ from ..cells import Addresses
 from ..program.fixups import NOWHERE
 from ..x86 import JMP, NOPS, RET, traps
 from .branch_forms import BranchTable
+from .layout import Layout, relative
 
 if TYPE_CHECKING:
     from ..draft import Draft
+
+_FIELDS = (
+    relative("site", "the call or jump"),
+    relative("key", "the static call's key, with flags in the low two bits"),
+)
+# In place of a call to a function that returns zero (two spellings), warns, or unlocks.
+_INLINED = ("2e2e2e31c0", "66664831c0", "67480fb93a", "3e3ec60700")
 
 
 class StaticCalls(BranchTable):
     name = ".static_call_sites"
     bounds = ("__start_static_call_sites", "__stop_static_call_sites")
-    strides = (8,)
-    constant_forms = (NOPS[5], bytes([RET]) + traps(4), bytes.fromhex("2e2e2e31c0"))
+    layouts = (Layout("relative", _FIELDS),)
+    constant_forms = (NOPS[5], bytes([RET]) + traps(4), *map(bytes.fromhex, _INLINED))
     cause = "static call"
 
     def first_targets(self, trampolines: Addresses) -> Addresses:

@@ -9,24 +9,18 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ..cells import Addresses, CellMatrix, Cells
-from ..errors import InputError
+from ..formats.elf import RELA
 from ..program.fixups import NOWHERE, Fixups
 from ..program.program import Program, Region
+from .layout import Layout
 
 if TYPE_CHECKING:
     from ..draft import Draft
     from ..sieve import Sieve
 
 
-class Pointer(NamedTuple):
-    """A field of an entry that holds an address."""
-
-    offset: int
-    relative: bool = True  # 32 bits counted from the field itself, or else 64 absolute bits
-
-    @property
-    def size(self) -> int:
-        return 4 if self.relative else 8
+class UnknownLayout(Exception):
+    """The argument names a table that none of its layouts explains."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,7 @@ class Entry:
     site: int
     target: int  # the second code address, in tables that have one
     raw: bytes
+    model: int = -1  # for an added entry: the row whose other addresses it shares
 
 
 class Form(NamedTuple):
@@ -50,13 +45,12 @@ class Form(NamedTuple):
 
 
 class Table:
-    """A subclass says where its table is, how to check a layout, and what the kernel writes."""
+    """A subclass says where its table is, how to probe a layout, and what the kernel writes."""
 
     name: ClassVar[str]  # of the section
     bounds: ClassVar[tuple[str, str] | None] = None  # symbols, where an image has no such section
-    strides: ClassVar[tuple[int, ...]] = (4,)  # the entry sizes to try
-    site_pointer: ClassVar[Pointer] = Pointer(0)
-    target_pointer: ClassVar[Pointer | None] = None
+    layouts: ClassVar[tuple[Layout, ...]]  # in the order in which to try them
+    missing_padding: ClassVar[tuple[int, ...]] = (0,)  # by how much the last entry may fall short
     longest_site = 1
     branches_to_target: ClassVar[bool] = False
     has_spans: ClassVar[bool] = False  # a site is a range of instructions that is patched whole
@@ -65,42 +59,50 @@ class Table:
     pins: ClassVar[str | None] = None  # why a site cannot move, if it cannot
 
     def __init__(
-        self, program: Program, region: Region, start: int, end: int, stride: int, pointers: Fixups
+        self, program: Program, region: Region, span: range, layout: Layout, pointers: Fixups
     ) -> None:
-        self.program, self.region = program, region
-        self.start, self.end, self.stride = start, end, stride
-        first = region.section.offset + start - region.start
-        self.rows = program.file_bytes[first : first + end - start].reshape(-1, stride)
-        self.sites = self._column(self.site_pointer, pointers)
-        if self.target_pointer:
-            self.targets = self._column(self.target_pointer, pointers)
-        else:
-            self.targets = np.zeros(len(self.sites), np.int64)
+        self.program, self.region, self.pointers = program, region, pointers
+        self.start, self.end, self.layout, self.stride = span.start, span.stop, layout, layout.size
+        first = region.section.offset + self.start - region.start
+        stored = program.file_bytes[first : first + len(span)]
+        if missing := -len(span) % self.stride:
+            stored = np.append(stored, np.zeros(missing, np.uint8))
+        self.rows = stored.reshape(-1, self.stride)
+        self._columns: dict[str, Addresses] = {}
+        self.sites = self.column("site")
+        has_targets = "target" in layout.spans
+        self.targets = self.column("target") if has_targets else np.zeros_like(self.sites)
         self.live: Addresses = program.in_code(self.sites).nonzero()[0]
-        if self.has_spans and self._relocates_lengths(pointers):
-            self.live = self.live[:0]  # so that this layout is not valid
-
-    def _relocates_lengths(self, pointers: Fixups) -> bool:
-        """Whether the loader writes past an entry's addresses, which take eight bytes."""
-        inside = slice(*pointers.address.searchsorted((self.start, self.end)))
-        ends = (pointers.address[inside] - self.start) % self.stride + pointers.size[inside]
-        return bool(np.count_nonzero(ends > 8))
 
     @classmethod
     def find(cls, program: Program, regions: Sequence[Region], pointers: Fixups) -> Iterator[Self]:
         """The tables in `regions`, which bear the name. In an object `pointers` fill them in."""
         for region, start, end in cls._locations(program, regions):
-            for stride in cls.strides:
-                if (end - start) % stride == 0:
-                    table = cls(program, region, start, end, stride, pointers)
-                    if table.is_valid():
-                        yield table
-                        break
-            else:
-                raise InputError(
-                    f"the entries of {region.section.name if not cls.bounds else cls.name} fit no "
-                    "known layout; the file is damaged, or its kernel is not supported"
-                )
+            tables = (
+                cls(program, region, range(start, end), layout, pointers)
+                for layout in cls.layouts
+                if -(end - start) % layout.size in cls.missing_padding
+            )
+            table = next((t for t in tables if t._keeps_its_numbers() and t.probe()), None)
+            if not table:
+                raise UnknownLayout(cls.name if cls.bounds else region.section.name)
+            yield table
+
+    @classmethod
+    def looks_familiar(cls, program: Program, region: Region) -> bool:
+        """Without reading an object's table: whether its size and its relocations fit a layout."""
+        listings = program.elf.relocation_sections.get(region.section.index, ())
+        count, size = sum(s.size for s in listings) // RELA.itemsize, region.section.size
+        return any(count * layout.size == size * len(layout.pointers) for layout in cls.layouts)
+
+    def _keeps_its_numbers(self) -> bool:
+        """Whether the loader writes only to the fields that this layout takes for addresses."""
+        inside = slice(*self.pointers.address.searchsorted((self.start, self.end)))
+        ends = (self.pointers.address[inside] - self.start) % self.stride + self.pointers.size[
+            inside
+        ]
+        last = max(pointer.offset + pointer.size for pointer in self.layout.pointers.values())
+        return not np.count_nonzero(ends > last)
 
     @classmethod
     def _locations(
@@ -113,24 +115,42 @@ class Table:
             if start is not None and end is not None and start < end:
                 region = program.region_at(start)
                 if not region.start <= start < end <= region.end:
-                    raise InputError(f"{cls.bounds[0]} lies in no section; get a fresh copy")
+                    raise UnknownLayout(cls.name)
                 yield region, start, end
 
     @classmethod
     def is_named(cls, section_name: str) -> bool:
         return section_name == cls.name
 
-    def _column(self, pointer: Pointer, pointers: Fixups) -> Addresses:
-        fields = np.arange(self.start + pointer.offset, self.end, self.stride)
+    def fields(self, name: str) -> Addresses:
+        """The address of one field of every row."""
+        first = self.start + self.layout.spans[name].start
+        return np.arange(first, first + self.rows.size, self.stride)
+
+    def column(self, name: str) -> Addresses:
+        """One field of every row: a number, or the address that it stands for."""
+        if name not in self._columns:
+            self._columns[name] = self._read_column(name)
+        return self._columns[name]
+
+    def _read_column(self, name: str) -> Addresses:
+        pointer, stored = self.layout.pointers.get(name), self.rows[:, self.layout.spans[name]]
+        if not pointer:
+            return stored.view(f"<u{stored.shape[1]}")[:, 0].astype(np.int64)
+        fields = self.fields(name)
         if self.program.is_image:
-            stored = self.rows[:, pointer.offset : pointer.offset + pointer.size]
             values = stored.view(f"<i{pointer.size}")[:, 0].astype(np.int64)
             return np.where(values == 0, NOWHERE, fields + values) if pointer.relative else values
-        if not pointers:
+        if not self.pointers:
             return np.full_like(fields, NOWHERE)
-        rows, is_filled = pointers.find(fields)
-        is_filled &= pointers.relative.take(rows) == pointer.relative
-        return pointers.target.take(rows) * is_filled
+        rows, is_filled = self.pointers.find(fields)
+        is_filled &= self.pointers.relative.take(rows) == pointer.relative
+        return self.pointers.target.take(rows) * is_filled
+
+    def addresses_in(self, entry: Entry) -> dict[str, int]:
+        """What the fields that name code must lead to, for an entry as it now stands."""
+        addresses = {"site": entry.site, "target": entry.target}
+        return {name: address for name, address in addresses.items() if name in self.layout.spans}
 
     def entry(self, row: int) -> Entry:
         site, target = self.sites.item(row), self.targets.item(row)
@@ -140,8 +160,8 @@ class Table:
     def is_patched(self) -> bool:
         return type(self).forms is not Table.forms
 
-    def is_valid(self) -> bool:
-        """Whether the entries make sense at this stride. The kernel skips those that are zero."""
+    def probe(self) -> bool:
+        """Whether the entries make sense in this layout. The kernel skips those that are zero."""
         return len(self.live) == np.count_nonzero(self.sites)
 
     def site_size(self, entry: Entry, draft: Draft) -> int:

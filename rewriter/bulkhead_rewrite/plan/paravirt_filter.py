@@ -1,0 +1,42 @@
+"""Keeping an old kernel from writing a privileged instruction over its paravirt calls."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ..scan.matcher import Hit
+from ..tables import native_patches
+from ..tables.table import Entry
+from .editor import Attempt, Change, Editor, Range
+from .ops import Impossible, branch, jump, plain, trap
+
+
+def paravirt_filters(editor: Editor, hit: Hit) -> Iterator[Attempt]:
+    for form in hit.forms:
+        if form.cause == native_patches.CAUSE and form.entry:
+            yield partial(_add_filter, editor, form.entry)
+
+
+def _add_filter(editor: Editor, entry: Entry) -> None:
+    program, draft = editor.program, editor.draft
+    if not program.is_image:
+        raise Impossible("the kernel writes it over this call; give --kernel the rewritten image")
+    slot = program.kernel_symbol("pv_ops") or 0
+    call_patcher = program.kernel_symbol(native_patches.CALL_PATCHER) or 0
+    patcher = native_patches.current_patcher(program, draft.read)
+    state, operation = (
+        draft.unwind.state_at(call_patcher),
+        entry.table.layout.get(entry.raw, "operation"),
+    )
+    ops = [
+        plain(native_patches.FILTER_TEST + bytes([operation]), state),
+        branch(native_patches.JUMP_IF_EQUAL, call_patcher, state),
+        jump(patcher, state),
+        trap(state),
+    ]
+
+    def link(address: int) -> list[Range]:
+        draft.point(slot, address)
+        return []
+
+    added = editor.add_code(call_patcher, ops, link)
+    editor.record(Change("paravirt", added[0], added[0], (added,), name="bulkhead_paravirt_patch"))
