@@ -49,7 +49,13 @@ def fetch_arm64(name: str) -> Kernel:
 
 
 def _kernel(name: str, root: Path) -> Kernel:
-    (modules,) = (*root.glob("lib/modules/*"), *root.glob("usr/lib/modules/*"))
+    trees = (*root.glob("lib/modules/*"), *root.glob("usr/lib/modules/*"))
+    if not trees:
+        # Of a superseded backport the archive keeps the signed image alone.
+        (image,) = root.glob("boot/vmlinuz-*")
+        trees = (root / "usr/lib/modules" / image.name.removeprefix("vmlinuz-"),)
+        trees[0].mkdir(parents=True, exist_ok=True)
+    (modules,) = trees
     release = modules.name
 
     def locate(file):
