@@ -23,7 +23,7 @@ def some_symbols(count, per_cpu):
     return symbols
 
 
-def tables(symbols, *, order, absolute_per_cpu):
+def tables(symbols, *, order, absolute_per_cpu=False, alignment=8, counts_from=None):
     tokens = [WORD_TOKENS.get(i, chr(i) if 32 < i < 127 else "") for i in range(256)]
     names = []
     for _, letter, name in symbols:
@@ -54,7 +54,16 @@ def tables(symbols, *, order, absolute_per_cpu):
         "index": struct.pack("<256H", *starts(tokens)),
     }
     noise = random.Random(0).randbytes(4096) + kallsyms.DIGIT_TOKENS + bytes(4)
-    return noise + b"".join(parts[p] + bytes(-len(parts[p]) % 8) for p in order.split()) + noise
+    stored = noise
+    for part in order.split():
+        if part == "offsets" and counts_from:
+            origins = (counts_from(RODATA + len(stored) + 4 * i) for i in range(len(symbols)))
+            parts[part] = b"".join(
+                struct.pack("<i", symbol[0] - origin)
+                for symbol, origin in zip(symbols, origins, strict=True)
+            )
+        stored += parts[part] + bytes(-len(parts[part]) % alignment)
+    return stored + noise
 
 
 def names(found):
@@ -77,6 +86,18 @@ def test_every_layout_is_decoded(order, absolute_per_cpu, count):
     assert list(zip(found.addresses.tolist(), found.types.decode(), names(found), strict=True)) == (
         symbols
     )
+
+
+@pytest.mark.parametrize("counts_from", [lambda field: field, lambda _: 2**64], ids=["itself", "0"])
+@pytest.mark.parametrize("count", [5, 256, 257, 1001])
+def test_tables_without_a_base_are_decoded(counts_from, count):
+    symbols = [*some_symbols(count, per_cpu=0), (RODATA + 0x100000, "B", "_end")]
+    order = "count names markers tokens index offsets seqs"
+    rodata = tables(symbols, order=order, alignment=4, counts_from=counts_from)
+    found = kallsyms.decode(rodata, RODATA)
+    assert list(zip(found.addresses.tolist(), names(found), strict=True)) == [
+        s[::2] for s in symbols
+    ]
 
 
 @pytest.mark.parametrize("missing", ["offsets base", "count", "names", "markers", "index"])

@@ -149,6 +149,8 @@ class Draft:
         if self.program.is_image:
             stored = stored or self.read(fixup.address, fixup.size)
             return sliding(stored, fixup.slide) if fixup.slide else stored
+        if constant := self.program.constants.get(fixup.address):
+            return constant
         if fixup.size < 4:
             return [OPAQUE]
         if not fixup.relative:

@@ -64,7 +64,7 @@ def _rewrite(data: bytes, settings: Settings) -> Rewrite:
     before = _excused(audit(data, settings), settings)
     program, tables = before.scanner.program, before.scanner.draft.tables
     # A table that we do not understand may hide sequences, so there is no saying that none is left.
-    if not _left_to_do(before, settings) and not tables.unknown:
+    if not (_left_to_do(before, settings) or tables.unknown or _needs_rehash(before, settings)):
         return Rewrite(data, before.scan, before.scan)
     if before.scan.incomplete:
         raise InputError(f"cannot be rewritten safely: {blocking_gaps(program, tables)[0]}")
@@ -99,6 +99,14 @@ def _excused(scanned: Audit, settings: Settings) -> Audit:
     )
 
 
+def _needs_rehash(scanned: Audit, settings: Settings) -> bool:
+    if not (settings.rehash or scanned.scanner.program.host):
+        return False
+    from .plan import rehash
+
+    return rehash.is_due(scanned.scanner.draft, settings)
+
+
 def _left_to_do(scanned: Audit, settings: Settings) -> list[Finding]:
     """A report has one finding for each place, which may hide another form's; these do not."""
     every = (*scanned.scan.findings, *(finding for _, finding in scanned.hits))
@@ -112,6 +120,7 @@ def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _O
     from .note import add_note
     from .plan.editor import Editor
     from .plan.planner import plan
+    from .plan.rehash import rehash
 
     draft, program = scanned.scanner.draft, scanned.scanner.program
     going = [(hit, finding) for hit, finding in scanned.hits if _must_go(finding, settings)]
@@ -123,11 +132,9 @@ def _edit(scanned: Audit, settings: Settings, reserved: Mapping[int, int]) -> _O
         if not _must_go(finding, settings)
         and not (hit.source in gated and hit.pattern in settings.patterns.ungated)
     }
-    planned = plan(
-        Editor(draft, settings.patterns, scanned.scanner, scanned.listing, kept),
-        [hit for hit, _ in going],
-        gated,
-    )
+    editor = Editor(draft, settings.patterns, scanned.scanner, scanned.listing, kept)
+    rehash(editor, settings)
+    planned = plan(editor, [hit for hit, _ in going], gated)
     edits = tuple(
         Edit(
             change.strategy,

@@ -58,6 +58,7 @@ class Editor:
     skips: tuple[int, ...] = NEAR_SKIPS
     changes: list[Change] = field(default_factory=list)
     spare: dict[int, int] = field(default_factory=dict)  # dead bytes that edits left behind
+    hopeless: dict[int, str] = field(default_factory=dict)  # why no edit cures what starts there
     obstacles_met: dict[str, None] = field(default_factory=dict)  # for the hit in hand, in order
 
     def __post_init__(self) -> None:

@@ -17,11 +17,13 @@ from ..patterns import load_data
 from ..program.monitor import MARK
 from ..scan.listing import Block, Listing
 from ..tables.alternatives import REPLACEMENTS
+from ..tables.kcfi import PREAMBLE, CfiChecks
 from ..tables.locks import Locks
 from ..tables.orc import UNDEFINED
 from ..tables.returns import Returns
 from .ops import Impossible
 from .targets import Targets, ends_flow
+from .type_hashes import TypeHashes
 from .units import Unit
 
 # These depend on their address or on the instruction beside them, or have no 32-bit form.
@@ -51,6 +53,7 @@ class Obstacles:
         self.program = draft.program
         self.listing = listing
         self.targets = targets
+        self.type_hashes = TypeHashes(self.program, draft.tables)
         self._kept = kept  # the first bytes of sequences that are to stay where they are
         self._claimed: dict[int, bool] = {}
         self._stretches: dict[Block, list[int]] = {}
@@ -87,6 +90,8 @@ class Obstacles:
             raise Impossible("an edit for another finding is in the way")
         if any(address in self._kept for address in range(unit.start, unit.end)):
             raise Impossible("an intended instruction that stays is in the way")
+        if self.type_hashes.in_preamble(unit.start, unit.end):
+            raise Impossible(PREAMBLE)
         if section := self.targets.unknown_section_naming(unit.start, unit.end):
             raise Impossible(f"section {section}, whose meaning is unknown, refers to it")
 
@@ -98,6 +103,9 @@ class Obstacles:
             raise Impossible("the code around it does not decode cleanly")
         if not self._is_reached(block, unit.start):
             raise Impossible("nothing is known to run it, so it may be data")
+        around = () if unit.is_span else self.draft.entries_over(unit.start, unit.end)
+        if any(isinstance(entry.table, CfiChecks) for entry in around):
+            raise Impossible("it is part of a kCFI check, which the kernel decodes")
         boundaries = {signed(instruction.ip) for instruction in unit.instructions}
         for entry in unit.entries:
             if entry.table.pins:
@@ -151,6 +159,7 @@ class Obstacles:
             and not self.targets.between(unit.start, unit.end)
             and not self.targets.unknown_section_naming(unit.start, unit.end)
             and not self.draft.fixups_over(unit.start, unit.end)
+            and not self.type_hashes.in_preamble(unit.start, unit.end)
         )
 
     @cached_property

@@ -59,6 +59,8 @@ def plan(editor: Editor, hits: Sequence[Hit], intended: Iterable[int] = ()) -> P
 def _fix(editor: Editor, hit: Hit) -> str | None:
     """Remove one hit, or say why that cannot be done."""
     editor.obstacles_met.clear()
+    if hit.start in editor.hopeless:
+        return editor.hopeless[hit.start]
     if editor.obstacles.is_replacement(hit.start):
         strategies = _FOR_REPLACEMENTS
     else:

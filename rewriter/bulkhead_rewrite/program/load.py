@@ -67,7 +67,7 @@ def _load_object(
     if host:
         host.resolve(file, values, module_exports)
     fixups = _code_fixups(file, regions, values)
-    soundness.check_code_relocations(file, fixups)
+    constants = soundness.check_code_relocations(file, fixups)
     soundness.check_data_relocations(file)
     placement = LoadedPlacement(file, host, sizes) if host else SectionPlacement()
     program = Program(
@@ -78,6 +78,7 @@ def _load_object(
         fixups,
         placement,
         host=host.program if host else None,
+        constants=constants,
     )
     if host and program.binding.uses_monitor and not host.program.monitor:
         raise InputError("built for the monitor, but --kernel has none; give the matching image")

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -54,7 +54,9 @@ class Program:
         kaslr_list: KaslrList | None = None,
         gaps: tuple[str, ...] = (),
         host: "Program | None" = None,  # the image that a module will be loaded into
+        constants: Mapping[int, bytes] | None = None,  # the fixups whose value is known, by address
     ) -> None:
+        self.constants = constants or {}
         self.elf, self.is_image, self.regions = file, file.type == ET_EXEC, regions
         self.symbol_values, self.fixups, self.placement = symbol_values, fixups, placement
         self.kaslr_list, self.gaps, self.host = kaslr_list, gaps, host

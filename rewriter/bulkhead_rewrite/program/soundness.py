@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from ..cells import little_endian
 from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Elf, Section
@@ -34,15 +35,21 @@ def check_data_relocations(file: Elf) -> None:
             raise InputError(f"{listing.name} points outside {target.name}; {_REMEDY}")
 
 
-def check_code_relocations(file: Elf, fixups: Fixups) -> None:
+def check_code_relocations(file: Elf, fixups: Fixups) -> dict[int, bytes]:
+    """Returns the only constants that a relocation may write: assembly functions' kCFI hashes."""
     symbols, records = file.symbols, fixups.records
     is_odd = (symbols["shndx"] == elf.SHN_ABS) | (symbols["value"].view(np.uint64) >= FARTHEST)
     is_odd[:1] = True  # no symbol at all
     odd = is_odd.take(records["symbol"])
     odd |= fixups.relative & ((records["addend"] + FARTHEST).view(np.uint64) >= 2 * FARTHEST)
-    for index in odd.nonzero()[0][:1].tolist():
-        fixup = fixups.at(index)
-        raise InputError(
-            f"entry {fixup.row} of {file.sections[fixup.section].name} writes a constant into "
-            f"code, or an address far outside its section; {_REMEDY}"
-        )
+    constants = {}
+    for fixup in map(fixups.at, odd.nonzero()[0].tolist()):
+        symbol = symbols[fixup.symbol]
+        is_constant = (symbol["shndx"], fixup.type) == (elf.SHN_ABS, elf.R_X86_64_32)
+        if not (is_constant and file.symbol_name(fixup.symbol).startswith("__kcfi_typeid_")):
+            raise InputError(
+                f"entry {fixup.row} of {file.sections[fixup.section].name} writes a constant into "
+                f"code, or an address far outside its section; {_REMEDY}"
+            )
+        constants[fixup.address] = little_endian(int(symbol["value"]) + fixup.addend, 4)
+    return constants

@@ -10,7 +10,7 @@ from ..draft import Draft
 from ..findings import Finding, Scan, Settings
 from ..program.load import NO_SYMBOLS, load
 from ..program.program import Program
-from ..tables import Tables
+from ..tables import Tables, kcfi
 from ..tables.jump_labels import JUMP_TABLE_START
 from ..tables.layout import SUPPORTED
 from . import real_mode
@@ -45,6 +45,7 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
 
     blocking = blocking_gaps(program, tables)
     gaps, embedded = list(dict.fromkeys([*program.gaps, *blocking])), []
+    gaps += [kcfi.SEEDED] * kcfi.has_fine_ibt(program)
     if program.is_image and real_mode.has_blob(program):
         embedded = [
             (signed(f.address or 0), f) for f in real_mode.findings(program, settings.patterns)

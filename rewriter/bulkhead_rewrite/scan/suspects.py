@@ -42,7 +42,9 @@ class Suspects:
         if self._openings:
             windows.update((at, at + 1) for at in self._openings_that_change(counted_callees))
         fields = self._sliding_fields() if self.program.is_image else self._relocated_fields()
-        windows.update((address, address + _FIELD) for address in fields)
+        windows.update(
+            (address, address + _FIELD) for address in (*fields, *self.program.constants)
+        )
         if not self.program.is_image:
             windows.update((region.end - 1, region.end) for region in self._open_ended())
         return windows

@@ -15,6 +15,7 @@ from .endbr import SealedEndbr
 from .exceptions import Exceptions
 from .ftrace import FtraceSites
 from .jump_labels import JumpLabels
+from .kcfi import CfiChecks, CfiPreambles
 from .locks import Locks
 from .orc import Orc, state_layout
 from .paravirt import Paravirt
@@ -39,10 +40,12 @@ KINDS: tuple[type[Table], ...] = (
     Locks,
     FtraceSites,
     RuntimeConstants,
+    CfiChecks,
+    CfiPreambles,
 )
 
 # Without the kernel that a module loads into, only these tables' forms have a field that is known.
-_WITH_OWN_FIELDS = (JumpLabels, Alternatives, Paravirt, CallSites)
+_WITH_OWN_FIELDS = (JumpLabels, Alternatives, Paravirt, CallSites, CfiChecks)
 
 Kind = TypeVar("Kind", bound=Table)
 

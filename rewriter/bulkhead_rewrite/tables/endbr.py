@@ -9,5 +9,5 @@ class SealedEndbr(FixedFormTable):
     layouts = site_list("the endbr64")
     longest_site = 4
     pins = "endbr64 marks the entry of its function"
-    constant_forms = (bytes.fromhex("660f1f00"), bytes.fromhex("0f1f40d6"))  # the latter from 6.18
+    constant_forms = (bytes.fromhex("660f1f00"), bytes.fromhex("0f1f40d6"))
     cause = "sealed endbr64"

@@ -1,0 +1,124 @@
+"""Where a file holds kCFI type hashes, and the other hash that stands in for an unlucky one."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import count
+from typing import NamedTuple
+
+from ..cells import little_endian, unsigned
+from ..patterns import PatternSet
+from ..program.program import Program
+from ..scan.matcher import match
+from ..tables import Tables
+from ..tables.kcfi import HASH_IN_CHECK, CfiChecks, CfiPreambles
+
+_ALIGNMENT = 16
+_LONGEST_PREAMBLE = 64
+_NAMED_PREAMBLE = re.compile(rb"\x90*[\xb8-\xbf]")  # the register gives the function's arity
+_UNNAMED_PREAMBLE = re.compile(rb"\x90{11}[\xb8-\xbf]|[\xb8-\xbf](?=....\x90{11})", re.DOTALL)
+_DATA_WORDS = ("cfi_bpf_hash", "cfi_bpf_subprog_hash")  # what the BPF JIT puts in its preambles
+# These open every built-in pattern. Without 0f, a hash is no endbr either.
+_OPENING_BYTES = frozenset(b"\x0f\xc4\x62")
+# What stands around a hash: in a preamble, in a check, and in FineIBT's forms of those.
+_SURROUNDINGS = ((b"\xb8", b"\x90" * 4), (b"\x41\xba", b"\x45\x03\x53\xf1"), (b"\xea", b"\x74\x02"))
+
+
+class HashField(NamedTuple):
+    address: int
+    sign: int = 1  # a check holds the hash negated
+
+
+class TypeHashes:
+    def __init__(self, program: Program, tables: Tables) -> None:
+        self._program, self._tables = program, tables
+
+    @cached_property
+    def fields(self) -> dict[int, list[HashField]]:
+        """By hash."""
+        program, found = self._program, defaultdict(list)
+        checks = (site for table in self._tables.of(CfiChecks) for site in table.sites.tolist())
+        fields = [HashField(address) for address in self._preambles.values()]
+        fields += [HashField(site + HASH_IN_CHECK, -1) for site in checks]
+        if fields and program.is_image:
+            fields += map(HashField, filter(None, map(program.kernel_symbol, _DATA_WORDS)))
+        for field in fields:
+            stored = program.constants.get(field.address) or program.read(field.address, 4)
+            found[unsigned(field.sign * int.from_bytes(stored, "little"), 4)].append(field)
+        return dict(found)
+
+    def in_preamble(self, start: int, end: int) -> bool:
+        return not self._preamble_lines.isdisjoint(
+            range(start // _ALIGNMENT, (end - 1) // _ALIGNMENT + 1)
+        )
+
+    def is_held_elsewhere(self, value: int) -> bool:
+        """Whether the code loads a hash, or its negation, at a place that we did not recognise."""
+        known = {field.address for field in self.fields[value]}
+        spellings = b"|".join(re.escape(little_endian(sign * value, 4)) for sign in (1, -1))
+        return any(
+            region.start + found.end() not in known
+            for region in self._program.code
+            for found in re.finditer(
+                rb"[\xb8-\xbf](?=%s)" % spellings, self._program.bytes_of(region).data
+            )
+        )
+
+    @cached_property
+    def _preamble_lines(self) -> set[int]:
+        """A function is aligned, so its preamble fills whole lines."""
+        spans = self._preambles.items()
+        return {n for a, b in spans for n in range(a // _ALIGNMENT, (b + 3) // _ALIGNMENT + 1)}
+
+    @cached_property
+    def _preambles(self) -> dict[int, int]:
+        """The address of the hash in each, by its start."""
+        program = self._program
+        # Most modules never need their symbols sorted.
+        may_have_names = program.is_image or b"__cfi_" in program.elf.symbol_names
+        named = program.symbols.containing("__cfi_") if may_have_names else []
+        starts = {address for name, address in named if name.startswith("__cfi_")}
+        starts.update(a for table in self._tables.of(CfiPreambles) for a in table.sites.tolist())
+        found = {
+            start: start + opcode.end()
+            for start in filter(program.is_code, starts)
+            if (opcode := _NAMED_PREAMBLE.match(program.read(start, _LONGEST_PREAMBLE)))
+        }
+        # Stripping takes the names of static functions' preambles.
+        return dict(self._by_shape()) | found if found or self._tables.of(CfiChecks) else {}
+
+    def _by_shape(self) -> Iterator[tuple[int, int]]:
+        for region in self._program.code:
+            code = self._program.bytes_of(region).data
+            for offset in range(-region.start % _ALIGNMENT, len(code), _ALIGNMENT):
+                if opcode := _UNNAMED_PREAMBLE.match(code, offset):
+                    yield region.start + offset, region.start + opcode.end()
+
+
+@lru_cache(maxsize=1)
+def hashes_of_kernel(kernel: Program) -> frozenset[int]:
+    return frozenset(TypeHashes(kernel, Tables(kernel)).fields)
+
+
+def is_unlucky(value: int, patterns: PatternSet) -> bool:
+    """Whether a hash makes a sequence in any file that has it, be that as caller or as callee."""
+    spellings = [little_endian(sign * value, 4) for sign in (1, -1)]
+    return any(
+        hit.start < 4
+        for spelling in spellings
+        if not set(patterns.first_bytes).isdisjoint(spelling)
+        for before, after in _SURROUNDINGS
+        for hit in match(patterns, -len(before), before + spelling + after)
+    )
+
+
+def stand_in(value: int) -> int:
+    """The hash that replaces another. It depends on nothing else, so that all files agree."""
+    for attempt in count():
+        digest = hashlib.sha256(b"bulkhead-kcfi %d %d" % (value, attempt)).digest()
+        other = int.from_bytes(digest[:4], "little")
+        if other and _OPENING_BYTES.isdisjoint(digest[:4] + little_endian(-other, 4)):
+            break
+    return other
