@@ -52,7 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
     except VerifyError as error:
         raise InputError(str(error)) from None
     terminal.show("".join(f"{printable(line)}\n" for line in report.lines(verdicts)))
-    for verdict in verdicts:
-        if verdict.error:
-            terminal.complain(verdict.error)
+    for line in report.errors(verdicts):
+        terminal.complain(line)
     return report.exit_status(verdicts)

@@ -1,10 +1,11 @@
 """Run every edit against the original, and account for what the runs never met."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import combinations
 
-from bulkhead_verify.check import faults, locality, tables
+from bulkhead_verify.check import faults, liveness, locality, tables
 from bulkhead_verify.check.cpu import State
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.instruction import INT3, Kind
@@ -18,12 +19,19 @@ _RANDOM_STATES, _MOST_CONSTANTS, _MOST_FEATURES = 4, 12, 8
 
 
 class Behaviour:
-    def __init__(self, edits: Edits, old: Side, new: Side, seed: int) -> None:
+    def __init__(
+        self, edits: Edits, old: Side, new: Side, seed: int, examined: Iterable[Fetched]
+    ) -> None:
+        """`examined` is new code that no edit leads to, and that has been judged elsewhere."""
         self._edits, self._old, self._new, self._seed = edits, old, new, seed
+        self._dead_flags = cache(partial(liveness.dead_flags, old.text))
         self.runs = 0
         self.gates_gained: set[int] = set()
+        self.gated_writes: set[tuple[int, int]] = set()
+        """Where the original runs, and where it stores, each wrmsr that now goes through a gate."""
         self._ran_in_old: set[int] = set()
         self._met_in_new = {f for gate in new.gates.values() for f in gate.fetched.values()}
+        self._met_in_new.update(examined)
         self._padding: set[int] = set()
 
     def differences(self) -> list[Difference]:
@@ -105,13 +113,17 @@ class Behaviour:
             old = Run(self._old, self._edits, scenario).trace()
         if old.indexes_below_stack and scenario.state.constant is not None:
             return old, new
-        problem = first_difference(old, new) or self._unwinding_difference(old, new)
+        problem = first_difference(old, new, self._dead_flags) or self._unwinding_difference(
+            old, new
+        )
         if problem:
             raise _Mismatch(_circumstances(scenario) + problem)
         self._ran_in_old.update(old.fetched)
         self._met_in_new.update(new.fetched.values())
         self._padding |= new.padding
         self.gates_gained |= new.gates - old.gates
+        if new.gates - old.gates:
+            self.gated_writes |= _msr_writes(old) - _msr_writes(new)
         return old, new
 
     def _unwinding_difference(self, old: Trace, new: Trace) -> str | None:
@@ -130,14 +142,14 @@ class Behaviour:
             mark for fetched in self._met_in_new for mark in fetched.marks if _fits(mark, fetched)
         }
         for mark in edits.new_marks:
-            if mark not in met:
+            if mark not in met and not self._follows_replacement(mark):
                 yield Difference(
                     place(mark.row[0]),
                     f"a new entry of {mark.table} names no instruction that runs",
                 )
         applied = {patch for fetched in self._met_in_new for patch in fetched.patches}
         for patch in edits.new_patches:
-            if patch not in applied:
+            if patch not in applied and not patch.is_empty:
                 yield Difference(
                     place(patch.site.start), "a changed alternative patches nothing that runs"
                 )
@@ -150,6 +162,20 @@ class Behaviour:
                 yield Difference(place(site), "its exception entry is lost")
             elif edits.old.program.code_at(site) is None:
                 yield Difference(mark.table, "an entry that names no code has changed")
+
+    def _follows_replacement(self, mark: tables.Mark) -> bool:
+        """patch_call() runs after the copying, so all that it needs there is the same call."""
+        edits, site = self._edits, mark.row[0]
+        origins = [
+            site - after.replacement.start + before.replacement.start
+            for before, after in zip(edits.old.patches, edits.new.patches, strict=True)
+            if mark.table == tables.CALLS and site in after.replacement
+        ]
+        return any(
+            tables.Mark(mark.table, (origin,)) in edits.lost_marks
+            and edits.new.program.read(site, 1) == edits.old.program.read(origin, 1)
+            for origin in origins
+        )
 
     def _stray_bytes(self) -> Iterator[Difference]:
         program, used = self._edits.new.program, set(self._padding)
@@ -189,6 +215,14 @@ class Behaviour:
 
 class _Mismatch(Exception):
     pass
+
+
+def _msr_writes(trace: Trace) -> set[tuple[int, int]]:
+    return {
+        (address, fetched.stored_at)
+        for address, fetched in trace.fetched.items()
+        if fetched.instruction and fetched.instruction.mnemonic in ("wrmsr", "wrmsrns")
+    }
 
 
 def _fits(mark: tables.Mark, fetched: Fetched) -> bool:

@@ -20,10 +20,11 @@ class Edits:
     def __init__(self, old: Text, new: Text) -> None:
         self.old, self.new = old, new
         self.listing, self._new_listing = Listing(old.program), Listing(new.program)
+        originals = {segment.section.index: segment for segment in old.program.code}
         self.changed_bytes = [
             address
             for segment in new.program.code
-            for address in _changed(old.program.by_index.get(segment.section.index), segment)
+            for address in _changed(originals.get(segment.section.index), segment)
         ]
         self.lost_marks = old.tables.marks_beyond(new.tables)
         self.new_marks = new.tables.marks_beyond(old.tables)

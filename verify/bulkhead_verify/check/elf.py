@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from bulkhead_verify.errors import BadInput
 
 SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS = 2, 3, 4, 7, 8
-SHF_ALLOC, SHF_EXECINSTR = 2, 4
+SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR = 1, 2, 4
 SHN_ABS = 0xFFF1
 HEADER_SIZE, SECTION_HEADER_SIZE, PROGRAM_HEADER_SIZE = 64, 64, 56
 KERNEL_MAP = -(1 << 31)
@@ -57,7 +57,13 @@ class Section:
 
     @property
     def is_code(self) -> bool:
-        return bool(self.flags & SHF_EXECINSTR) and self.type != SHT_NOBITS
+        return bool(self.flags & SHF_EXECINSTR) and self.type != SHT_NOBITS and not self.hosts_code
+
+    @property
+    def hosts_code(self) -> bool:
+        """An image's data is flagged executable if the kexec trampoline is linked into it."""
+        both = SHF_WRITE | SHF_EXECINSTR
+        return self.name.startswith(".data") and self.address < 0 and self.flags & both == both
 
     @property
     def stored(self) -> range:
@@ -94,6 +100,12 @@ class Elf:
 
     def relocations(self, section: Section) -> NDArray[Any]:
         return np.frombuffer(self.data, RELA, section.size // RELA.itemsize, section.offset)
+
+    @cached_property
+    def info(self) -> list[str]:
+        """A module's NAME=VALUE strings."""
+        section = None if self.is_image else self.find(".modinfo")
+        return self.content(section).decode("latin-1").split("\0") if section else []
 
     @cached_property
     def relocation_sections(self) -> list[Section]:

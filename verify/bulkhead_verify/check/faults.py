@@ -10,6 +10,26 @@ _FAULT, _UACCESS, _COPY = 2, 3, 4
 _WRMSR, _RDMSR, _WRMSR_SAFE, _RDMSR_SAFE = 8, 9, 10, 11
 _DEFAULT_MCE_SAFE, _FAULT_MCE_SAFE, _POP_REG, _IMM_REG = 14, 15, 16, 17
 _FAULT_SGX, _UCOPY_LEN, _ZEROPAD = 18, 19, 20
+_UNMODELLED = 0xFF
+# Before entries had types, each led to one of these functions.
+_TYPE_OF_HANDLER = {
+    "ex_handler_default": DEFAULT,
+    "ex_handler_fault": _FAULT,
+    "ex_handler_uaccess": _UACCESS,
+    "ex_handler_copy": _COPY,
+    "ex_handler_wrmsr_unsafe": _WRMSR,
+    "ex_handler_rdmsr_unsafe": _RDMSR,
+}
+
+
+def typed(handler: str | None, address: int) -> int:
+    """The handler data that means the same as a handler. Any other is told by its address."""
+    return _TYPE_OF_HANDLER.get(handler or "", address << 8 | _UNMODELLED)
+
+
+def only_warns(data: int) -> bool:
+    """Of a failed wrmsr, and then resumes at the fixup."""
+    return data == _WRMSR
 
 
 def handle(instruction: Instruction, fixup: int, data: int, cpu: Cpu) -> Facts:

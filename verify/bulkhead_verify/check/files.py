@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from bulkhead_verify import sequences
+from bulkhead_verify.check import cfi
 from bulkhead_verify.check.pair import NotKernelCode, compare, reading
 from bulkhead_verify.check.verdict import Difference, Verdict
 from bulkhead_verify.errors import BadInput
@@ -51,6 +52,7 @@ def verify(
     if any(verdict.is_gated and not verdict.is_identical for verdict in verdicts):
         for verdict in verdicts:
             verdict.differences += [] if verdict.is_gated else verdict.ungated
+    cfi.reconcile(verdicts)
     return verdicts
 
 

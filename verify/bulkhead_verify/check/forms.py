@@ -18,7 +18,9 @@ _MARGIN = sequences.LONGEST - 1
 _SLIDES = 512
 _NEUTRAL = 0xFF  # No sequence holds it anywhere but as an operand of mov-dr.
 _ESCAPE, _WRMSR_IMM_OPCODE = 0x0F, 0xF6
-_NOT_THUNKS = ("__pfx_", "warn_", "set_")
+_SEALS = (bytes.fromhex("660f1f00"), bytes.fromhex("0f1f40d6"))
+_WARN_TRAP = bytes.fromhex("67480fb93a")
+_NOT_THUNKS = ("__pfx_", "__cfi_", "warn_", "set_")
 
 
 class Hit(NamedTuple):
@@ -67,6 +69,14 @@ def _site_forms(text: Text, segment: Segment) -> Iterator[tuple[str, Addresses, 
     yield "without its lock prefix", sites, constant(sites, b"\x3e")
     sites = here(text.tables.rows(tables.FTRACE))[:, 0]
     yield "with ftrace's no-op", sites, constant(sites, NOPS[5])
+    sites = here(text.tables.rows(tables.ENDBR))[:, 0]
+    for seal in _SEALS:
+        yield "with its endbr64 sealed", sites, constant(sites, seal)
+    sites = here(text.tables.rows(tables.STATIC_CALLS), 5)[:, 0]
+    if warn := text.program.symbols.by_name.get("__SCT__WARN_trap"):
+        stored = code[(sites - segment.start)[:, None] + np.arange(5)]
+        sites = sites[(stored[:, 1:] == _jumps(sites, np.full_like(sites, warn), 5)[:, 1:]).all(1)]
+        yield "as a warning's trap", sites, constant(sites, _WARN_TRAP)
     sites = here(text.tables.rows(tables.RETURNS))[:, 0]
     sites = sites[code[sites - segment.start] == 0xE9]
     yield "as a plain return", sites, constant(sites, b"\xc3\xcc\xcc\xcc\xcc")

@@ -1,12 +1,14 @@
 """Hold each gate to the calling convention and to its policy, by running it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bulkhead_verify.check import effects, faults, tables
+from bulkhead_verify.check import effects, faults, layouts, tables
 from bulkhead_verify.check.cpu import FLAGS, Cpu, State
 from bulkhead_verify.check.effects import Facts
 from bulkhead_verify.check.instruction import REGISTERS, Instruction, Kind
+from bulkhead_verify.check.listing import Listing
 from bulkhead_verify.check.patching import Fetched, Text
 from bulkhead_verify.check.unwind import Unwind
 from bulkhead_verify.check.verdict import Unsound
@@ -75,7 +77,8 @@ class Examination:
         ]
         for site, fixup, data in entries:
             passage = self._pass(fixup, Cpu(State(0)))
-            if (site, data, passage) != (instruction.address, faults.DEFAULT, _Passage(_REPORTS)):
+            is_handed_on = self._only_resumes(data) and passage == _Passage(_REPORTS)
+            if site != instruction.address or not is_handed_on:
                 raise self._unsound("does not hand a fault to its caller")
         for unused in self._body:  # Without an entry or a policy, nothing leads to the fault path.
             if unused.address in self._fetched:
@@ -83,6 +86,16 @@ class Examination:
             if self._pass(unused.address, Cpu(State(0))) != _Passage(_REPORTS):
                 raise self._unsound(f"holds `{unused.text}`, which serves nothing")
         return Gate(self._start, instruction, bool(entries), self._fetched)
+
+    def _only_resumes(self, data: int) -> bool:
+        """Where handlers are imports, a module may have only the one that warns as its sites do."""
+        text = self._text
+        lacks_default = (
+            text.tables.layout(tables.EXCEPTIONS) == layouts.HANDLER
+            and "ex_handler_default" not in text.program.symbols.by_name
+        )
+        is_wrmsr = self._instruction.mnemonic == "wrmsr"
+        return data == faults.DEFAULT or (lacks_default and is_wrmsr and faults.only_warns(data))
 
     def _requests(self) -> Iterator[tuple[str, int, bool]]:
         """Values near the forbidden ones, and near whatever else the gate compares with."""
@@ -165,9 +178,7 @@ class Examination:
         thunk = program.symbols.by_name.get(_RETURN_THUNK)
         listed = [mark.row[0] for mark in fetched.marks if mark.table == tables.RETURNS]
         if instruction.kind is Kind.RETURN:
-            if instruction.raw != b"\xc3" or (
-                thunk is not None and len(self._text.tables.rows(tables.RETURNS))
-            ):
+            if instruction.raw != b"\xc3" or self._needs_thunk():
                 raise self._unsound("returns without the return thunk, which mitigations need")
         elif thunk is None or instruction.target != thunk:
             if listed:
@@ -178,6 +189,13 @@ class Examination:
         if program.code_at(instruction.address) is not program.code_at(self._start):
             raise self._unsound("returns through another section, which may be freed")
         return True
+
+    def _needs_thunk(self) -> bool:
+        program = self._text.program
+        if _RETURN_THUNK in program.symbols.by_name:
+            return not program.elf.is_image or len(self._text.tables.rows(tables.RETURNS)) > 0
+        # Thunks come only with retpolines. Then a plain return of the module's own rules them out.
+        return "retpoline=Y" in program.elf.info and not _returns_plainly(self._text)
 
     def _outcome(self, cpu: Cpu, before: Facts) -> str:
         skip = cpu.load(cpu["rsp"], 8) - _RETURN_ADDRESS
@@ -197,6 +215,17 @@ class Examination:
 
     def _unsound(self, problem: str) -> Unsound:
         return Unsound(self._text.program.place(self._start), f"this gate {problem}")
+
+
+def _returns_plainly(text: Text) -> bool:
+    """Before its first gate, since gates are appended."""
+    listing, first_gate = Listing(text.program), min(starts(text))
+    for segment in text.program.code:
+        end = first_gate if text.program.code_at(first_gate) is segment else segment.end
+        for found in re.finditer(b"\xc3", segment.data[: end - segment.start]):
+            if listing.span(segment.start + found.start()).start == segment.start + found.start():
+                return True
+    return False
 
 
 def _cpu(state: State, register: str, value: int) -> Cpu:

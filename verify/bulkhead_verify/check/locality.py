@@ -1,12 +1,16 @@
 """Code that behaves the same can still be in the wrong place."""
 
+from functools import partial
+
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.instruction import Kind
 from bulkhead_verify.check.monitor import Monitor
+from bulkhead_verify.check.program import KEXEC_BOUNDS
 
 _PAGE_BITS = 21
 # The kernel runs copies of these elsewhere, or compares interrupted addresses with them.
 _PINNED_RANGES = (
+    KEXEC_BOUNDS,
     ("ftrace_caller", "ftrace_caller_end"),
     ("ftrace_regs_caller", "ftrace_regs_caller_end"),
     ("repeat_nmi", "end_repeat_nmi"),
@@ -18,7 +22,7 @@ _PINNED_RANGES = (
 )
 _PINNED_FUNCTIONS = frozenset(
     ("relocate_kernel", "identity_mapped", "swap_pages", "core_restore_code", "__enc_copy")
-) | {"native_irq_return_iret", "asm_load_gs_index", "int3_selftest_ip"}
+) | {"native_irq_return_iret", "asm_load_gs_index", "int3_selftest_ip", "virtual_mapped"}
 _NOT_64_BIT = frozenset(("pvh_start_xen",))
 
 
@@ -38,9 +42,7 @@ def objection(edits: Edits, entry: int, addresses: set[int]) -> str | None:
 
     symbols, names = edits.old.program.symbols.by_name, edits.old.program.function_names(entry)
 
-    def between(first: str, last: str) -> bool:
-        return first in symbols and last in symbols and symbols[first] <= entry < symbols[last]
-
+    between = partial(edits.old.program.is_between, entry)
     if not _NOT_64_BIT.isdisjoint(names):
         return "this code also runs in 32-bit mode, which is not modelled"
     pinned = not _PINNED_FUNCTIONS.isdisjoint(names) or any(between(*r) for r in _PINNED_RANGES)

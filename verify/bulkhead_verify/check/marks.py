@@ -28,7 +28,7 @@ def as_event(mark: Mark, fetched: Fetched, instruction: Instruction) -> Event | 
         case tables.CALLS:
             if instruction.kind is not Kind.CALL:
                 return None  # patch_call() skips what an alternative has replaced.
-        case tables.BUGS:
+        case table if table == tables.BUGS or table in tables.CFI_TRAPS:
             facts["the instruction"] = instruction.raw
         case tables.STATIC_CALLS:
             facts["the opcode"] = instruction.raw[:-4]

@@ -70,17 +70,18 @@ class Monitor:
 
 def is_asked_for(elf: Elf) -> bool:
     """By a module. The kernel takes the first of several values."""
-    section = None if elf.is_image else elf.find(".modinfo")
-    fields = elf.content(section).decode("latin-1").split("\0") if section else []
-    vermagic = next((field for field in fields if field.startswith("vermagic=")), "")
+    vermagic = next((field for field in elf.info if field.startswith("vermagic=")), "")
     return "bulkhead=1" in vermagic.split()
+
+
+def is_present(program: Program) -> bool:
+    return is_asked_for(program.elf) or Monitor.of(program) is not None
 
 
 def serves(program: Program, gate: Gate) -> bool:
     """Whether the monitor has a gate for the same kind of instruction as a standalone one."""
     kind = effects.privileged_name(gate.instruction).removeprefix("mov to ")
-    is_present = is_asked_for(program.elf) or Monitor.of(program) is not None
-    return is_present and f"bulkhead_monitor_{kind}" in GATE_INSTRUCTIONS
+    return is_present(program) and f"bulkhead_monitor_{kind}" in GATE_INSTRUCTIONS
 
 
 def gates(program: Program) -> dict[int, Gate]:

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bulkhead_verify.check import gates, monitor, structure, unwind, wrapping
+from bulkhead_verify.check import cfi, gates, monitor, native_patches, structure, unwind, wrapping
 from bulkhead_verify.check.behaviour import Behaviour
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.elf import Elf
+from bulkhead_verify.check.exemptions import Exemptions
 from bulkhead_verify.check.gates import Examination, Gate
+from bulkhead_verify.check.layouts import UnknownLayout
 from bulkhead_verify.check.patching import Text
-from bulkhead_verify.check.placement import Placement, placements, slid_fields
+from bulkhead_verify.check.placement import KASLR_LIST, Placement, placements, slid_fields
 from bulkhead_verify.check.program import Program, Symbols
 from bulkhead_verify.check.rescan import Rescan
 from bulkhead_verify.check.run import Side
@@ -21,6 +23,7 @@ from bulkhead_verify.errors import BadInput
 from bulkhead_verify.unpack import unpack
 
 _GATE_TABLE = ".bulkhead.gates"
+_UNSAFE_RETURN = "a write that controls speculation calls a gate, and no return is safe here"
 
 
 class NotKernelCode(BadInput):
@@ -33,6 +36,9 @@ def compare(original: Path, rewritten: Path, patterns: tuple[str, ...]) -> Verdi
         _Comparison(original, rewritten, verdict).run(patterns)
     except Unsound as unsound:
         verdict.differences.append(unsound.difference)
+    except UnknownLayout as unknown:
+        verdict.error = f"{original}: {unknown}; upgrade bulkhead-rewrite"
+        verdict.unknown_layout = unknown.table
     verdict.differences = list(dict.fromkeys(verdict.differences))
     return verdict
 
@@ -44,9 +50,15 @@ def reading(path: Path, *, is_original: bool = False) -> Iterator[None]:
         yield
     except OSError as error:
         raise BadInput(f"{path}: cannot read it: {error.strerror}; check the path") from None
+    except UnknownLayout as unknown:
+        if is_original:
+            raise
+        raise Unsound(unknown.table, "it no longer has the original's layout") from None
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     except Unsound as unsound:
+        if is_original and unsound.difference.place == KASLR_LIST:
+            raise UnknownLayout(f"the {KASLR_LIST}") from None
         if is_original:
             raise BadInput(f"{path}: {unsound.difference}; get an intact copy") from None
         raise
@@ -117,10 +129,16 @@ class _Comparison:
         """Also gives the standalone gates, and how many of the monitor's the edits call."""
         old, new = self._placed(placement)
         with reading(self._original, is_original=True):
-            old_unwind = Unwind(old)
+            old_unwind, scheme = Unwind(old), cfi.Scheme.of(old, new)
+        self._verdict.types = scheme.types
         if new is old:
             return Edits(old, new), _gates(old, old_unwind), 0
         new_unwind = Unwind(new)
+        inconsistencies = list(scheme.inconsistencies(old.program, new.program))
+        old = scheme.retyped(old, new)
+        # What lies where a preamble was is no hash, so there is no more to say of it.
+        self._found += list(scheme.broken(old, new)) or inconsistencies
+        old, patch_filter = native_patches.with_filter(old, new, new_unwind)
         self._found += structure.check_data(old, new)
         edits = Edits(old, new)
         self._found += unwind.check_untouched(edits, old_unwind, new_unwind)
@@ -129,9 +147,17 @@ class _Comparison:
         standalone = _gates(new, new_unwind, required_in=edits)
         old_side = Side(old, old_unwind, _gates(old, old_unwind) | monitor.gates(old.program))
         new_side = Side(new, new_unwind, standalone | monitor.gates(new.program))
-        behaviour = Behaviour(edits, old_side, new_side, seed)
+        behaviour = Behaviour(edits, old_side, new_side, seed, patch_filter)
         self._found += behaviour.differences()
         self._verdict.runs += behaviour.runs
+        # The monitor allows no instruction outside itself, and its kernel is built for that.
+        if not monitor.is_present(old.program):
+            exemptions = Exemptions(edits, old_unwind)
+            self._found += [
+                Difference(old.program.place(site), _UNSAFE_RETURN)
+                for site, stored in sorted(behaviour.gated_writes)
+                if exemptions.must_stay(site, stored)
+            ]
         return edits, standalone, len(behaviour.gates_gained - standalone.keys())
 
     @contextmanager

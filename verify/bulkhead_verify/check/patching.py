@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bulkhead_verify.check import tables
+from bulkhead_verify.check import layouts, tables
 from bulkhead_verify.check.instruction import LONGEST, Instruction, Kind, decode
 from bulkhead_verify.check.program import Program
 from bulkhead_verify.check.tables import Mark, Tables
@@ -30,9 +30,15 @@ class Patch:
     replacement: range = range(0)
     operation: int = 0
     relocates_everything: bool = False
+    padding: int = 0
 
     def applies(self, features: Features) -> bool:
         return features is not None and (self.feature in features) != bool(self.flags & _FLAG_NOT)
+
+    @property
+    def is_empty(self) -> bool:
+        """The kernel copies nothing to nowhere."""
+        return not (self.site or self.replacement or self.is_paravirt)
 
     @property
     def is_paravirt(self) -> bool:
@@ -52,7 +58,9 @@ class Fetched:
 class Text:
     def __init__(self, program: Program, all_tables: Tables) -> None:
         self.program, self.tables = program, all_tables
-        self.patches = _paravirt_patches(all_tables) + _alternatives(all_tables)
+        paravirt, alternatives = _paravirt_patches(all_tables), _alternatives(all_tables)
+        is_late = all_tables.layout(tables.PARAVIRT) == layouts.NATIVE_PATCHES
+        self.patches = alternatives + paravirt if is_late else paravirt + alternatives
         self._starts = np.array([patch.site.start for patch in self.patches], np.int64)
         self._stops = np.array([patch.site.stop for patch in self.patches], np.int64)
         self._fetched: dict[tuple[int, Features], Fetched] = {}
@@ -96,6 +104,13 @@ class Text:
         code = self._paravirt_call(patch) if patch.is_paravirt else self._replacement(patch)
         if len(code) > len(patch.site):
             raise self._unsound(patch, "the replacement is longer than its site")
+        # If as many bytes at the site's start are no-ops, the kernel blanks the padding at its end.
+        stored, blank = (
+            self.program.read(patch.site.start, len(patch.site)),
+            NOPS[1] * patch.padding,
+        )
+        if patch.padding > 1 and stored.startswith(blank) and not stored.endswith(blank):
+            raise self._unsound(patch, "the kernel would take code for the site's padding")
         while len(code) < len(patch.site):
             code += NOPS[min(len(patch.site) - len(code), len(NOPS) - 1)]
         return code
@@ -109,7 +124,12 @@ class Text:
             call = decode(self.program.read(site, 6), site)
             if len(patch.site) != 6 or not call or call.raw[:2] != b"\xff\x15":
                 raise self._unsound(patch, "a paravirt site is not a six-byte indirect call")
-            slot = call.referent or 0
+            # alt_replace_call() adds the distance from BUG_func to the replacement's own call.
+            model = decode(self.program.read(patch.replacement.start, 5), patch.replacement.start)
+            if len(patch.replacement) != 5 or not model or model.raw[0] != 0xE8:
+                raise self._unsound(patch, "a paravirt site's replacement is not a direct call")
+            error = (model.target or 0) - self.program.symbols.by_name.get("BUG_func", 0)
+            slot = (call.referent or 0) + error
         return b"\xe8" + ((slot - site - 5) % (1 << 32)).to_bytes(4, "little")
 
     def _replacement(self, patch: Patch) -> bytes:
@@ -150,20 +170,24 @@ def _paravirt_patches(all_tables: Tables) -> list[Patch]:
 
 def _alternatives(all_tables: Tables) -> list[Patch]:
     patches: list[Patch] = []
-    for site, source, feature, *flags, length, size in all_tables.rows(
-        tables.ALTERNATIVES
-    ).tolist():
-        # The layout with a flags field is that of the kernels that adjust every relative operand.
+    layout = all_tables.layout(tables.ALTERNATIVES)
+    has_flags, relocates = (
+        layout in (layouts.FLAGS, layouts.RELOCATING),
+        layout == layouts.RELOCATING,
+    )
+    for row in all_tables.rows(tables.ALTERNATIVES).tolist():
+        site, source, feature, flags, length, size, padding = row
         patch = Patch(
             site=range(site, site + length),
-            feature=feature if flags else feature & 0x7FFF,
-            flags=flags[0] if flags else feature >> 15,
+            feature=feature if has_flags else feature & 0x7FFF,
+            flags=flags if has_flags else feature >> 15,
             replacement=range(source, source + size),
-            relocates_everything=bool(flags),
+            relocates_everything=relocates,
+            padding=padding,
         )
-        # They also stretch neighbouring entries for one site to the longest of them.
+        # The later kernels stretch neighbouring entries for one site to the longest of them.
         first = len(patches)
-        while flags and first and patches[first - 1].site.start == site:
+        while relocates and first and patches[first - 1].site.start == site:
             first -= 1
         patches.append(patch)
         if first < len(patches) - 1:

@@ -6,7 +6,7 @@ can give the right bytes in one of them, but not in both.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from bulkhead_verify.check.elf import KERNEL_MAP, SHN_ABS, Addresses, Elf, Section, unsigned
 from bulkhead_verify.check.verdict import Unsound
 
+KASLR_LIST = "KASLR list"
 SLIDE_STEP = 2 << 20
 R_NONE, R_64, R_PC32, R_PLT32, R_32, R_32S, R_PC64 = 0, 1, 2, 4, 10, 11, 24
 _WIDTHS = {R_64: 8, R_PC32: 4, R_PLT32: 4, R_32: 4, R_32S: 4, R_PC64: 8}
@@ -75,7 +76,7 @@ def symbol_values(elf: Elf, placement: Placement) -> Addresses:
 
 
 def slid(addresses: Addresses, slide: int) -> Addresses:
-    """Per-CPU addresses count from zero, and stay."""
+    """Per-CPU addresses stay in the kernels where they count from zero."""
     return np.where(addresses < 0, addresses + slide, addresses)
 
 
@@ -142,22 +143,36 @@ def _relocate(
         refuse(ordered[1:][np.diff(ordered) < width], "two relocations overlap")
         claimed[spans] = True
         # Unlike its signed twin, R_X86_64_32 cannot hold a kernel address: keep the two apart.
-        stored = values[chosen] - (KERNEL_MAP if kind == R_32 else 0)
+        stored = values[chosen] - KERNEL_MAP * (kind == R_32) * (values[chosen] < 0)
         content[spans] = stored.astype("<i8").view(np.uint8).reshape(-1, 8)[:, :width]
 
 
 def slid_fields(elf: Elf) -> SlidFields:
     """From the list after the ELF file, or else as arch/x86/tools/relocs would make it."""
+    if not (lists := _kaslr_lists(elf)):
+        return _derived_fields(elf)
+    return SlidFields(lists[0], lists[1] if len(lists) == 3 else lists[0][:0], lists[-1])
+
+
+def have_same_lists(old: Elf, new: Elf) -> bool:
+    """The decompressor is the original's, and reads as many KASLR lists as that had."""
+    before, after = _kaslr_lists(old), _kaslr_lists(new)
+    return not before or not after or not len(before[0]) or len(before) == len(after)
+
+
+def _kaslr_lists(elf: Elf) -> list[Addresses]:
+    """The decompressor reads them backwards from the end, each up to a zero. Zeros may lead."""
     trailer = elf.data[elf.end :]
     if not trailer.strip(b"\0"):
-        return _derived_fields(elf)
-    # The decompressor reads three lists backwards from the end, each up to a zero.
+        return []
     words = np.frombuffer(trailer[len(trailer) % 4 :], "<i4").astype(np.int64)
-    stops = np.flatnonzero(words == 0)[-3:].tolist()
-    if len(stops) < 3 or words[: stops[0]].any():
-        raise Unsound("KASLR list", "the bytes after the ELF file are not three lists of addresses")
-    first, second, third = stops
-    return SlidFields(words[first + 1 : second], words[second + 1 : third], words[third + 1 :])
+    stops, first = np.flatnonzero(words == 0).tolist(), int((words != 0).argmax())
+    # The middle one, of fields that slide backwards, went when per-CPU data got real addresses.
+    per_cpu = elf.find(".data..percpu")
+    count = 3 if len(stops) - first == 2 or (per_cpu and per_cpu.address == 0) else 2
+    if not len(stops) - first < count <= len(stops):
+        raise Unsound(KASLR_LIST, "the bytes after the ELF file are not its lists of addresses")
+    return [words[start + 1 : stop] for start, stop in pairwise([*stops[-count:], len(words)])]
 
 
 def _derived_fields(elf: Elf) -> SlidFields:
@@ -200,7 +215,7 @@ def _slide(elf: Elf, contents: dict[int, bytes], slide: int) -> dict[int, bytes]
         home = np.searchsorted(starts, addresses, "right") - 1
         within = addresses - starts[home]
         for address in addresses[(home < 0) | (within + width > sizes[home])].tolist():
-            raise Unsound("KASLR list", f"{unsigned(address):#x} lies in no section")
+            raise Unsound(KASLR_LIST, f"{unsigned(address):#x} lies in no section")
         spans = (offsets[home] + within)[:, None] + np.arange(width)
         values = data[spans].view(f"<i{width}") + delta * repeats[:, None]
         data[spans] = values.astype(f"<i{width}").view(np.uint8)

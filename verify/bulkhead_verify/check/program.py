@@ -1,23 +1,27 @@
 """A file in one placement: its bytes and symbols by address."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from bulkhead_verify.check import kallsyms
 from bulkhead_verify.check.elf import Addresses, Elf, Section, unsigned
+from bulkhead_verify.check.layouts import UnknownLayout
 from bulkhead_verify.check.placement import Placement, place, slid, symbol_values
 from bulkhead_verify.errors import BadInput
 
 REPLACEMENTS = ".altinstr_replacement"
+KEXEC_BOUNDS = ("__relocate_kernel_start", "__relocate_kernel_end")
 _KERNEL_MARKS = (".modinfo", ".gnu.linkonce.this_module", ".orc_unwind", ".return_sites")
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A loaded section."""
+    """A loaded section, or the part of one that is code."""
 
     section: Section
     start: int
@@ -40,7 +44,11 @@ class Symbols:
         if len(elf.symbols) or not elf.is_image:
             return cls(elf.symbol_names, symbol_values(elf, placement))
         rodata = elf.find(".rodata")
-        names, addresses = kallsyms.read(elf.content(rodata) if rodata else b"")
+        names, addresses = (
+            kallsyms.read(elf.content(rodata), rodata.address) if rodata else ([], [])
+        )
+        if not names and rodata and kallsyms.is_present(elf.content(rodata)):
+            raise UnknownLayout("kallsyms")
         if not names:
             raise BadInput("has no symbols and no kallsyms; use the vmlinux from the build tree")
         return cls(names, slid(np.array(addresses), placement.slide))
@@ -60,13 +68,38 @@ class Symbols:
 class Program:
     def __init__(self, elf: Elf, placement: Placement, symbols: Symbols) -> None:
         self.elf, self.placement, self.symbols = elf, placement, symbols
+        self._load(place(elf, placement))
+
+    def _load(self, contents: Mapping[int, bytes]) -> None:
         self.by_index = {
-            index: Segment(elf.sections[index], placement.addresses[index], data)
-            for index, data in place(elf, placement).items()
+            index: Segment(self.elf.sections[index], self.placement.addresses[index], data)
+            for index, data in contents.items()
         }
         self.segments = sorted(self.by_index.values(), key=lambda segment: segment.start)
-        self.code = [segment for segment in self.segments if segment.section.is_code]
         self._starts = [segment.start for segment in self.segments]
+        self.code = list(self._code())
+        self._code_in = {segment.section.index: segment for segment in self.code}
+
+    def _code(self) -> Iterator[Segment]:
+        for segment in self.segments:
+            if segment.section.is_code:
+                yield segment
+            elif segment.section.hosts_code:
+                start, end = (self.symbols.by_name.get(name, 0) for name in KEXEC_BOUNDS)
+                if not segment.start <= start < end <= segment.end:
+                    raise UnknownLayout(f"the code in {segment.section.name}")
+                yield replace(segment, start=start, data=self.read(start, end - start))
+
+    def overwritten(self, pieces: Mapping[int, bytes]) -> "Program":
+        """A copy with other bytes at these addresses."""
+        contents = {index: bytearray(segment.data) for index, segment in self.by_index.items()}
+        for address, piece in pieces.items():
+            if segment := self.segment_at(address):
+                offset = address - segment.start
+                contents[segment.section.index][offset : offset + len(piece)] = piece
+        changed = copy(self)
+        changed._load({index: bytes(content) for index, content in contents.items()})
+        return changed
 
     @cached_property
     def red_zone(self) -> int:
@@ -82,7 +115,8 @@ class Program:
 
     def code_at(self, address: int) -> Segment | None:
         segment = self.segment_at(address)
-        return segment if segment and segment.section.is_code else None
+        code = self._code_in.get(segment.section.index) if segment else None
+        return code if code and code.start <= address < code.end else None
 
     def read(self, address: int, size: int) -> bytes:
         """Fewer bytes where the section ends."""
@@ -93,10 +127,16 @@ class Program:
             else b""
         )
 
+    def is_between(self, address: int, first: str, last: str) -> bool:
+        at = self.symbols.by_name
+        return first in at and last in at and at[first] <= address < at[last]
+
     def function_names(self, address: int) -> list[str]:
         segment = self.segment_at(address)
         floor = segment.start if segment else address
-        return self.symbols.names_at(self.symbols.start_before(address, floor))
+        names = self.symbols.names_at(self.symbols.start_before(address, floor))
+        # Start-up code is linked under a prefix.
+        return names + [name.removeprefix("__pi_") for name in names if name.startswith("__pi_")]
 
     def name(self, address: int) -> str:
         """As `function+0x1c`, or by section where no symbol helps."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from bulkhead_verify.check import cfi
 from bulkhead_verify.check.verdict import Verdict
 
 SAME, DIFFERENT, INCOMPLETE = range(3)
@@ -15,16 +16,18 @@ def exit_status(verdicts: list[Verdict]) -> int:
 
 def lines(verdicts: list[Verdict]) -> list[str]:
     differences = [f"  {v.path}: {difference}" for v in verdicts for difference in v.differences]
-    errors = sum(verdict.error is not None for verdict in verdicts)
+    failed = sum(verdict.error is not None for verdict in verdicts)
     skipped = sum(verdict.skipped for verdict in verdicts)
     headline = {
         SAME: "SAME: no difference in behaviour was found",
         DIFFERENT: f"DIFFERENT: {_count(len(differences), 'difference')}",
-        INCOMPLETE: f"INCOMPLETE: {_count(errors, 'file')} could not be compared",
+        INCOMPLETE: f"INCOMPLETE: {_count(failed, 'file')} could not be compared",
     }
-    text = [headline[exit_status(verdicts)], *differences, ""]
+    unknown = Counter(v.unknown_layout for v in verdicts if v.unknown_layout)
+    gaps = [f"  the layout of {t} is not known, in {_count(n, 'file')}" for t, n in unknown.items()]
+    text = [headline[exit_status(verdicts)], *gaps, *differences, ""]
     text.append(
-        f"Compared {_count(len(verdicts) - skipped - errors, 'file')}: "
+        f"Compared {_count(len(verdicts) - skipped - failed, 'file')}: "
         f"{_count(sum(v.edits for v in verdicts), 'way')} into edited code, "
         f"{_count(sum(v.runs for v in verdicts), 'run')} against the original, "
         f"{_count(sum(v.gates for v in verdicts), 'gate')}."
@@ -34,10 +37,24 @@ def lines(verdicts: list[Verdict]) -> list[str]:
     if skipped:
         text.append(f"Unchanged, and not kernel code: {_count(skipped, 'file')}.")
     if exit_status(verdicts) == SAME:
+        retyped = {pair for v in verdicts for pair in cfi.changed(v.types).items()}
+        text += [
+            f"The kCFI hash {was:#010x} became {now:#010x}. The image and all modules must agree."
+            for was, now in sorted(retyped)
+        ]
         left = sum((verdict.sequences_left for verdict in verdicts), Counter[str]())
         text.append(f"Sequences left: {left.total():,}")
         text += [f"  {count:>7,}  {reason}" for reason, count in sorted(left.items())]
     return text
+
+
+def errors(verdicts: list[Verdict]) -> list[str]:
+    """A layout that is not known is named once, by the first file that has it."""
+    by_cause: dict[str, str] = {}
+    for verdict in verdicts:
+        if verdict.error:
+            by_cause.setdefault(verdict.unknown_layout or verdict.error, verdict.error)
+    return list(by_cause.values())
 
 
 def _count(number: int, noun: str) -> str:

@@ -8,13 +8,15 @@ from importlib.resources import files
 from typing import Any
 
 from bulkhead_verify import sequences
-from bulkhead_verify.check import forms, monitor, note, tables
+from bulkhead_verify.check import forms, monitor, native_patches, note, tables
 from bulkhead_verify.check.edits import Edits
+from bulkhead_verify.check.exemptions import Exemptions
 from bulkhead_verify.check.forms import Hit
 from bulkhead_verify.check.gates import Gate
 from bulkhead_verify.check.patching import Text
 from bulkhead_verify.check.placement import relocated_fields
 from bulkhead_verify.check.program import Program
+from bulkhead_verify.check.unwind import Unwind
 from bulkhead_verify.check.verdict import Difference
 
 IN_GATE = "in gates"
@@ -64,7 +66,10 @@ class Rescan:
         self.left.update(filter(None, reasons.values()))
 
         gateable = [hit for hit in intended.values() if hit.pattern not in sequences.WITHOUT_GATE]
-        unlisted = _not_allowed(self._edits.old.program, gateable)
+        unlisted = _not_allowed(self._edits.old.program, self._not_exempt(gateable))
+        for site in native_patches.inline_writes(self._edits.new) if "mov-cr" in patterns else ():
+            gateable.append(Hit(site, "mov-cr", native_patches.WRITE_CR3, "patched", site))
+            unlisted.append(gateable[-1])
         self.left.update([NO_GATE] * (len(intended) - len(gateable)))
         self.left.update([ALLOWED] * (len(gateable) - len(unlisted)))
         self.left.update([UNGATED] * len(unlisted))
@@ -73,6 +78,19 @@ class Rescan:
             self.ungated.append(Difference(self._program.place(hit.address), problem))
         if self.is_gated:
             yield from self.ungated
+
+    def _not_exempt(self, hits: list[Hit]) -> list[Hit]:
+        old = self._edits.old
+        if not hits or monitor.is_present(old.program):
+            return hits
+        exemptions, module = Exemptions(self._edits, Unwind(old)), _in_tree_name(old.program)
+        listed = {name for entry in _allow_list() for name in entry["symbols"]}
+
+        def may_stay(hit: Hit) -> bool:
+            is_listed = not listed.isdisjoint(old.program.function_names(hit.address))
+            return exemptions.may_stay(hit.address, hit.stored_at, module, is_listed)
+
+        return [hit for hit in hits if not may_stay(hit)]
 
     def _is_boot_patched(self, hit: Hit) -> bool:
         marks = self._edits.new.tables.marks(hit.address - 4, hit.address)
@@ -144,7 +162,6 @@ def _is_for_boot(program: Program, hit: Hit) -> bool:
 
 
 def _in_tree_name(program: Program) -> str | None:
-    section = program.elf.find(".modinfo")
-    fields = program.elf.content(section).decode("latin-1").split("\0") if section else []
+    fields = program.elf.info
     names = [field.removeprefix("name=") for field in fields if field.startswith("name=")]
     return names[0] if names and "intree=Y" in fields else None

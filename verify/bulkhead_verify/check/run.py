@@ -6,7 +6,7 @@ is reached, however unlikely its condition.
 
 from dataclasses import dataclass
 
-from bulkhead_verify.check import effects, faults, marks, tables
+from bulkhead_verify.check import cfi, effects, faults, marks, tables
 from bulkhead_verify.check.cpu import FLAGS, STATUS_FLAGS, Cpu, State
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.effects import Facts
@@ -55,6 +55,7 @@ class Run:
         self._cpu = Cpu(scenario.state, edits.old.program.red_zone)
         self._trace = Trace()
         self._fallible = 0
+        self._address = scenario.entry
 
     def trace(self) -> Trace:
         address: int | None = self._scenario.entry
@@ -62,6 +63,7 @@ class Run:
             if address is None or len(self._trace.events) > _MOST_EVENTS:
                 del self._trace.events[_MOST_EVENTS:]
                 return self._trace
+            self._address = address
             if self._is_outside(address):
                 self._leave(address)
                 address = None
@@ -101,6 +103,8 @@ class Run:
         for mark in fetched.marks:
             if event := marks.as_event(mark, fetched, instruction):
                 self._trace.events.append(event)
+            if mark.table in tables.CFI_TRAPS:
+                self._require_check(address)
         for mark in fetched.marks:
             if mark.table == tables.STATIC_KEYS:
                 return mark.row[1] if self._choose(address) else instruction.end
@@ -108,6 +112,12 @@ class Run:
             return self._execute(instruction, fetched)
         except _Fault:
             return self._fault(instruction)
+
+    def _require_check(self, trap: int) -> None:
+        """The kernel patches and decodes the bytes before the trap, so those must be what ran."""
+        check = cfi.check_before(self._program, trap)
+        if check and self._scenario.entry not in check[1:] and check[0] not in self._trace.fetched:
+            self._trace.complaints.append("the kCFI check before a trap is not the one that runs")
 
     def _execute(self, instruction: Instruction, fetched: Fetched) -> int | None:
         cpu = self._cpu
@@ -301,9 +311,9 @@ class Run:
         return fixup
 
     def _note(self, what: str, facts: Facts) -> None:
-        self._trace.events.append(Event(what, facts))
+        self._trace.events.append(Event(what, facts, self._address))
 
     def _note_frame(self, address: int, judged: bool = True) -> None:
         if len(self._side.unwind.addresses):
-            frame = self._side.unwind.at(address).frame(self._cpu)
+            frame = self._side.unwind.at(address).frame(self._cpu, self._side.unwind.registers)
             self._trace.frames.append((len(self._trace.events), frame, address if judged else None))

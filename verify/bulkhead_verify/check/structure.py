@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bulkhead_verify.check import monitor, note, tables
+from bulkhead_verify.check import cfi, layouts, monitor, note, tables
 from bulkhead_verify.check.elf import (
     HEADER_SIZE,
+    SHN_ABS,
     SHT_NOTE,
     SHT_RELA,
     SHT_STRTAB,
@@ -15,7 +16,13 @@ from bulkhead_verify.check.elf import (
     Section,
 )
 from bulkhead_verify.check.patching import Text
-from bulkhead_verify.check.placement import R_64, checked_relocations, field_values
+from bulkhead_verify.check.placement import (
+    KASLR_LIST,
+    R_64,
+    checked_relocations,
+    field_values,
+    have_same_lists,
+)
 from bulkhead_verify.check.verdict import Difference
 
 _RETURN_THUNK = "__x86_return_thunk"
@@ -60,11 +67,16 @@ def check_unloaded(old: Elf, new: Elf) -> Iterator[Difference]:
     yield from _check_symbols(old, new)
     if old.is_image:
         yield from _check_image_relocations(old, new)
+        if not have_same_lists(old, new):
+            yield Difference(
+                KASLR_LIST, "it has another number of parts than the decompressor reads"
+            )
 
 
 def check_data(old: Text, new: Text) -> Iterator[Difference]:
     """With relocations applied, so that these are compared too."""
     extents = [table.extent for table in new.tables.by_name.values()]
+    extents += [range(code.start, code.end) for code in new.program.code]
     for index, after in new.program.by_index.items():
         before = old.program.by_index.get(index)
         if after.section.is_code or tables.is_table(after.section.name):
@@ -80,6 +92,24 @@ def check_data(old: Text, new: Text) -> Iterator[Difference]:
         was_sorted, is_sorted = (_ascending(text.tables.rows(name)[:, 0]) for text in (old, new))
         if was_sorted and not is_sorted:
             yield Difference(name, "the table is not sorted, and nothing sorts it at boot")
+    yield from _check_bugs(old, new)
+
+
+def _check_bugs(old: Text, new: Text) -> Iterator[Difference]:
+    if old.tables.layout(tables.BUGS) not in (layouts.TERSE_FORMAT, layouts.VERBOSE_FORMAT):
+        return
+    before, after = (text.tables.rows(tables.BUGS) for text in (old, new))
+    if not np.array_equal(before[:, 1:], after[:, 1:]):
+        yield Difference(tables.BUGS, "an entry has moved or changed, and code holds its address")
+    elif _shadowed_traps(new) > _shadowed_traps(old):
+        yield Difference(tables.BUGS, "an entry for no trap hides the entry of a trap")
+
+
+def _shadowed_traps(text: Text) -> int:
+    """find_bug() takes the first entry with the address."""
+    rows, traps = text.tables.rows(tables.BUGS).tolist(), text.tables.bugs_with_traps.tolist()
+    first = {row[0]: row for row in reversed(rows)}
+    return sum(first[row[0]] != row for row in traps)
 
 
 def _ascending(addresses: Addresses) -> bool:
@@ -139,8 +169,10 @@ def _check_symbols(old: Elf, new: Elf) -> Iterator[Difference]:
         limit = before["value"][later].min(initial=_end_of(new, int(was["section"])))
         # A function whose last instructions slid into its padding ends later.
         grew = was["info"] & 0xF == _STT_FUNC and was["size"] < now["size"] <= limit - was["value"]
-        now["size"] = was["size"]
-        if now != was or not grew:
+        is_hash = was["section"] == SHN_ABS and old.symbol_names[index].startswith(cfi.TYPE_SYMBOL)
+        free = "value" if is_hash else "size"  # cfi.py judges the new hash.
+        now[free] = was[free]
+        if now != was or not (grew or is_hash):
             yield Difference(f"symbol {old.symbol_names[index]}", "its entry differs")
     taken = set(old.symbol_names)
     for symbol, name in zip(after[len(before) :], new.symbol_names[len(before) :], strict=True):

@@ -1,8 +1,10 @@
 """The record of one run, and the first thing in which two records differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+from bulkhead_verify.check.cpu import FLAGS
 from bulkhead_verify.check.effects import Facts
 from bulkhead_verify.check.elf import unsigned
 from bulkhead_verify.check.patching import Fetched
@@ -17,6 +19,8 @@ class Event:
 
     what: str
     facts: Facts
+    address: int | None = None
+    """Of the instruction that was about to run, or was running."""
 
 
 @dataclass
@@ -39,12 +43,16 @@ class Trace:
     """What is wrong with this run whatever the other does."""
 
 
-def first_difference(old: Trace, new: Trace) -> str | None:
+def first_difference(old: Trace, new: Trace, dead_flags: Callable[[int], int]) -> str | None:
+    """`dead_flags` gives those that the original never reads from an address on."""
     for before, after in zip_longest(old.events, new.events, fillvalue=Event("stops", {})):
         if before.what != after.what:
             return f"the original {before.what}, but the rewritten code {after.what}"
         for name in before.facts | after.facts:
             was, now = before.facts.get(name), after.facts.get(name)
+            if was != now and name == FLAGS and before.address is not None:
+                assert isinstance(was, int) and isinstance(now, int)
+                now ^= (was ^ now) & dead_flags(before.address)
             if was != now:
                 return f"where it {before.what}, {_contrast(name, was, now)}"
     if old.stops_speculation and not new.stops_speculation:
@@ -55,7 +63,7 @@ def first_difference(old: Trace, new: Trace) -> str | None:
 
 
 def _contrast(name: str, was: object, now: object) -> str:
-    if name == "flags" and isinstance(was, int) and isinstance(now, int):
+    if name == FLAGS and isinstance(was, int) and isinstance(now, int):
         bits = [bit for bit in range(64) if (was ^ now) >> bit & 1]
         return f"the flags differ in {', '.join(_FLAG_NAMES.get(b, f'bit {b}') for b in bits)}"
     if isinstance(was, dict) and isinstance(now, dict):

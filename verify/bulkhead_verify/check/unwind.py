@@ -6,17 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bulkhead_verify.check import tables
+from bulkhead_verify.check import layouts, tables
 from bulkhead_verify.check.cpu import Cpu
 from bulkhead_verify.check.edits import Edits
 from bulkhead_verify.check.elf import Addresses
 from bulkhead_verify.check.instruction import INT3, Kind
+from bulkhead_verify.check.layouts import OrcLayout, OrcRegisters
 from bulkhead_verify.check.patching import Text
 from bulkhead_verify.check.verdict import Difference, Unsound
-
-_SP = 5
-_BASES = {2: "rdx", 3: "rdi", 4: "rbp", _SP: "rsp", 6: "r10", 7: "r13"}
-_INDIRECT_BASES = {8: "rbp", 9: "rsp"}
 
 
 class Orc(NamedTuple):
@@ -25,13 +22,13 @@ class Orc(NamedTuple):
     bits: int = 0
     """The registers that the two offsets count from, and the frame's type."""
 
-    def frame(self, cpu: Cpu) -> tuple[int, ...]:
+    def frame(self, cpu: Cpu, registers: OrcRegisters) -> tuple[int, ...]:
         """What the unwinder would conclude. An instruction that pushes must not change it."""
         sp_base, bp_base = self.bits & 0xF, self.bits >> 4 & 0xF
-        if sp_base in _BASES:
-            caller: tuple[int, ...] = (cpu[_BASES[sp_base]] + self.sp_offset,)
-        elif sp_base in _INDIRECT_BASES:
-            caller = (cpu[_INDIRECT_BASES[sp_base]], self.sp_offset, sp_base)
+        if sp_base in registers.direct:
+            caller: tuple[int, ...] = (cpu[registers.direct[sp_base]] + self.sp_offset,)
+        elif sp_base in registers.indirect:
+            caller = (cpu[registers.indirect[sp_base]], self.sp_offset, sp_base)
         else:
             return (self.bits,)
         return (*caller, self.bits >> 4, self.bp_offset if bp_base else cpu["rbp"])
@@ -40,6 +37,8 @@ class Orc(NamedTuple):
 class Unwind:
     def __init__(self, text: Text) -> None:
         self.program = text.program
+        layout = text.tables.layout(tables.ORC_STATES)
+        self.registers = (layout if isinstance(layout, OrcLayout) else layouts.END_BIT).registers
         addresses = text.tables.rows(tables.ORC_ADDRESSES)[:, 0]
         states = text.tables.rows(tables.ORC_STATES)[:, :3]
         if len(addresses) != len(states):
@@ -59,6 +58,12 @@ class Unwind:
             self._cache[address] = Orc(*self.states_at(np.array([address]))[0].tolist())
         return self._cache[address]
 
+    def has_no_stack(self, address: int) -> bool:
+        """No frame counts from rsp or rbp. That is also so where objtool had nothing to say."""
+        bases = self.registers.direct | self.registers.indirect
+        base = bases.get(self.at(address).bits & 0xF)
+        return len(self.addresses) > 0 and base not in ("rsp", "rbp")
+
     def states_at(self, addresses: Addresses) -> Addresses:
         return self._states[self.addresses.searchsorted(addresses, "right")]
 
@@ -72,7 +77,9 @@ class Unwind:
     def function_entry(self) -> Orc | None:
         """The state just after a call. The number for its type differs between kernels."""
         states = self._states
-        bits = states[(states[:, 0] == 8) & (states[:, 2] & 0xFF == _SP), 2]
+        bits = states[
+            (states[:, 0] == 8) & (states[:, 2] & 0xFF == self.registers.stack_pointer), 2
+        ]
         return Orc(8, 0, int(np.bincount(bits).argmax())) if len(bits) else None
 
 

@@ -28,6 +28,8 @@ class Verdict:
     path: str
     differences: list[Difference] = field(default_factory=list)
     error: str | None = None
+    unknown_layout: str | None = None
+    """The table that is the reason for the error."""
     skipped: bool = False
     """The two are the same, and are not kernel code."""
     is_identical: bool = False
@@ -39,5 +41,7 @@ class Verdict:
     """The file has gates, or its note says that it was rewritten with them."""
     ungated: list[Difference] = field(default_factory=list)
     """Intended instructions that are left. They are differences only where gates were asked for."""
+    types: dict[int, int] = field(default_factory=dict)
+    """Each kCFI type's hash in the original and in the rewrite."""
     sequences_left: Counter[str] = field(default_factory=Counter)
     """By the reason that each may stay."""

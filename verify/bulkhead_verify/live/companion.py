@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from bulkhead_verify.check import kallsyms
 from bulkhead_verify.errors import BadInput, StepFailed
 from bulkhead_verify.guest import Guest
-from bulkhead_verify.live.outline import Outline
 from bulkhead_verify.live.results import MonitorStatus
 
 CPU_WITH_PKS = "max"
@@ -23,15 +23,11 @@ class Layout:
     data: range
 
     @classmethod
-    def read(cls, elf: bytes, outline: Outline) -> "Layout | None":
+    def read(cls, rodata: bytes, address: int) -> "Layout | None":
         """From the image, so that the guest has no say in it. None if there is no monitor."""
-        section = outline.sections.get(".rodata")
-        rodata = elf[section.offset : section.offset + section.size] if section else b""
         if _VERMAGIC not in rodata:
             return None
-        from bulkhead_verify.check import kallsyms
-
-        symbols = dict(zip(*kallsyms.read(rodata), strict=True))
+        symbols = dict(zip(*kallsyms.read(rodata, address), strict=True))
 
         def bounds(part: str) -> range:
             names = f"__bulkhead_{part}_start", f"__bulkhead_{part}_end"

@@ -1,9 +1,12 @@
 """The kernel and the modules under test, checked before anything boots."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from bulkhead_verify.check import kallsyms
+from bulkhead_verify.check.elf import unsigned
 from bulkhead_verify.errors import BadInput, SetupError
 from bulkhead_verify.live.companion import Layout
 from bulkhead_verify.live.outline import Outline
@@ -25,6 +28,8 @@ class Subject:
     """As linked, if the kernel has the PKS monitor."""
     policy: bytes | None = None
     """Compiled, for the modules that are confined."""
+    rodata: tuple[bytes, int] = field(default=(b"", 0), repr=False)
+    """The content and the address of the section that holds kallsyms."""
 
     @classmethod
     def read(
@@ -36,7 +41,7 @@ class Subject:
     ) -> "Subject":
         """Without `names`, every module in `directories` is to be loaded."""
         try:
-            linked, monitor = _read_image(kernel)
+            linked, monitor, rodata = _read_image(kernel)
         except OSError as error:
             raise BadInput(f"{kernel}: {error.strerror}; give a bzImage or a vmlinux") from None
         except BadInput as error:
@@ -54,7 +59,13 @@ class Subject:
             raise BadInput(f"{kernel}: has no monitor to enforce a policy; give the companion's")
         compiled = _read_policy(policy) if policy else None
         _check_listed(modules, compiled or b"")
-        return cls(kernel, linked, tree, tuple(modules), monitor, compiled)
+        return cls(kernel, linked, tree, tuple(modules), monitor, compiled, rodata)
+
+    @cached_property
+    def symbols(self) -> list[tuple[int, str]]:
+        """The image's, as linked and in order. None of them if its kallsyms cannot be read."""
+        names, addresses = kallsyms.read(*self.rodata)
+        return sorted(zip(map(unsigned, addresses), names, strict=True))
 
     @property
     def files(self) -> list[Path]:
@@ -85,7 +96,7 @@ def _check_listed(modules: Sequence[Module], policy: bytes) -> None:
             )
 
 
-def _read_image(kernel: Path) -> tuple[range, Layout | None]:
+def _read_image(kernel: Path) -> tuple[range, Layout | None, tuple[bytes, int]]:
     unpacked = unpack(kernel.read_bytes())
     outline = Outline.read(unpacked.elf)
     if not outline.is_linked or ".text" not in outline.sections:
@@ -95,4 +106,8 @@ def _read_image(kernel: Path) -> tuple[range, Layout | None]:
     if not unpacked.bzimage and not outline.has_pvh_entry:
         raise BadInput("QEMU boots a vmlinux only if it has CONFIG_PVH; give its bzImage")
     end = max(section.address + section.size for section in outline.sections.values())
-    return range(outline.sections[".text"].address, end), Layout.read(unpacked.elf, outline)
+    linked, data = range(outline.sections[".text"].address, end), outline.sections.get(".rodata")
+    rodata = (
+        (unpacked.elf[data.offset : data.offset + data.size], data.address) if data else (b"", 0)
+    )
+    return linked, Layout.read(*rodata), rodata
