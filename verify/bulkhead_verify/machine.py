@@ -12,6 +12,8 @@ _KERNEL_ARGUMENTS = (
     "no_timer_check",
     "tsc=reliable",
     "nosoftlockup",
+    # An emulated serial port interrupts faster than a real-time kernel's thread answers it.
+    "noirqdebug",
     "rcupdate.rcu_cpu_stall_suppress=1",
 )
 

@@ -54,7 +54,7 @@ class ModuleTree:
         self.built_in = {
             module_name(Path(line))
             for directory in directories
-            for listing in directory.glob("modules.builtin")
+            for listing in directory.rglob("modules.builtin")
             for line in listing.read_text().split()
         }
 
@@ -73,7 +73,7 @@ class ModuleTree:
             if name not in self.paths:
                 raise SetupError(f"module {name} is neither in the module tree nor built in")
             module = Module.read(self.paths[name])
-            wanted = (form for want in module.wants for form in (want, f"{want}_generic") if soft)
+            wanted = (form for want in module.wants for form in _forms(want) if soft)
             for dependency in (*filter(self.paths.__contains__, wanted), *module.depends):
                 visit(dependency)
             ordered.append(module)
@@ -86,6 +86,12 @@ class ModuleTree:
 def module_name(path: Path) -> str:
     """The name that the kernel knows a module file by."""
     return _canonical(path.name.partition(".ko")[0])
+
+
+def _forms(want: str) -> tuple[str, ...]:
+    """An algorithm may be asked for by its alias, `crypto-NAME`."""
+    algorithm = want.removeprefix("crypto_")
+    return want, algorithm, f"{algorithm}_generic"
 
 
 def _canonical(name: str) -> str:

@@ -71,7 +71,7 @@ def beside_monitor(finding: Finding, found: Sequence, text: range, is_on: bool) 
 def _by_place(subject: Subject, static: StaticAudit) -> dict[Place, Prediction]:
     predictions = {}
     for found in static.findings[subject.kernel]:
-        symbol, _, offset = found["symbol"].partition("+")
+        symbol, _, offset = (found["symbol"] or "").partition("+")
         if symbol == REAL_MODE_BLOB:
             predictions[Place("real-mode", offset=int(offset, 16))] = found
         else:

@@ -1,6 +1,6 @@
 """Say what an address in a running guest belongs to.
 
-Names come from the guest, which could lie. What is executable never does: see memory.py.
+The slide and most names come from the guest, which could lie. What is executable never does: see memory.py.
 """
 
 import re
@@ -65,6 +65,8 @@ class Places:
             section = dict(self._layout(place.owner))[start]
             value, name = _last_before(section.symbols, place.offset) or (0, section.name)
             return start + value, name
+        if place.area == "image" and (own := _last_before(self._subject.symbols, place.offset)):
+            return own[0] + self.slide, own[1]
         if place.area == "image":
             fallback = self._subject.linked.start + self.slide, "_stext"
             return _last_before(self._image_symbols_near(address), address) or fallback
@@ -131,11 +133,21 @@ class Places:
         return _symbols(self._guest.run(r"grep -E '\[(bpf|__builtin__.*)\]' /proc/kallsyms").output)
 
     def fetch_image_symbols(self, addresses: Many[int]) -> None:
-        """Get those within 64 KiB below any address. All of them would clog the serial line."""
+        """For an image whose own cannot be read, get those within 64 KiB below any address.
+
+        All of them would clog the serial line.
+        """
+        if not addresses or self._subject.symbols:
+            return
         stretches = {(address >> _STRETCH_BITS) - back for address in addresses for back in (0, 1)}
         if wanted := stretches - self._stretches.keys():
-            prefixes = "|".join(f"{stretch:x}" for stretch in wanted)
-            script = rf"sed -nE '/\[/q; /^({prefixes})/p' /proc/kallsyms"
+            # Under emulation, a long regular expression takes ten times as long as this.
+            prefixes = " ".join(f"{stretch:x}" for stretch in wanted)
+            script = (
+                "# read /proc/kallsyms\n"
+                f'awk \'BEGIN {{ split("{prefixes}", list); for (n in list) wanted[list[n]] }} '
+                "NF > 3 { exit } substr($0, 1, 12) in wanted' /proc/kallsyms"
+            )
             self._stretches |= {stretch: [] for stretch in wanted}
             for symbol in _symbols(self._guest.check(script)):
                 self._stretches[symbol[0] >> _STRETCH_BITS].append(symbol)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Outcome = Literal["passed", "failed", "left-out"]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -26,7 +28,7 @@ class Step:
     """A part of the workload, or the loading of one module."""
 
     name: str
-    outcome: Literal["passed", "failed", "left-out"]
+    outcome: Outcome
     detail: str | None = None
 
 

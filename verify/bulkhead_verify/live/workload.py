@@ -7,11 +7,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from bulkhead_verify.guest import Guest, Result
-from bulkhead_verify.live.results import Step
+from bulkhead_verify.live.results import Outcome, Step
 from bulkhead_verify.modules import Module
 
 _TRACING = "/sys/kernel/tracing"
 _KILLED = 128
+_UNSUPPORTED = 77  # A step found out, and its last line says what it needs.
 # How the loader turns a file down, as opposed to an init function that misses its hardware.
 _REJECTED = re.compile(r"invalid module format|[Kk]ey was rejected|key not available")
 
@@ -28,8 +29,8 @@ SMOKE = (
     Smoke("network", "[ -e /proc/net/tcp ]", "CONFIG_INET"),
     Smoke(
         "filesystem ext4 mke2fs",
-        "[ -e /dev/loop0 ] && grep -qw ext4 /proc/filesystems && grep -qw crc32c /proc/crypto",
-        "loop, ext4 and crc32c, built in or loaded",
+        "[ -e /dev/loop0 ] && grep -qw ext4 /proc/filesystems",
+        "loop and ext4, built in or loaded",
     ),
     Smoke(
         "filesystem minix mkfs.minix -3",
@@ -94,7 +95,8 @@ def smoke(guest: Guest, timeout: float, monitor_is_on: bool = False) -> Iterator
         elif way is None:
             yield Step(name, "left-out", f"needs {'; or '.join(way.needs for way in ways)}")
         elif (result := guest.run(f"/smoke/{way.command}", timeout)).status != 0:
-            yield Step(name, "failed", _last_line(result))
+            outcome: Outcome = "left-out" if result.status == _UNSUPPORTED else "failed"
+            yield Step(name, outcome, _last_line(result))
         else:
             yield Step(name, "passed")
 
