@@ -1,6 +1,7 @@
 """Say what an address in a running guest belongs to.
 
-The slide and most names come from the guest, which could lie. What is executable never does: see memory.py.
+The slide and the modules' addresses come from the guest, which could lie. What is executable never
+does: see memory.py.
 """
 
 import re
