@@ -26,10 +26,10 @@ def live(area="image", kind="intended", predicted=True):
     return {"area": area, "kind": kind, "predicted": predicted, "pattern": "wrmsr", "symbol": "f"}
 
 
-def booted(findings=(), slide="0x200000", kprobe="passed", built_without=(), **fields):
+def booted(findings=(), slide="0x200000", kprobe="passed", lacks=(), **fields):
     boot = {"modules": [], "workload": [{"name": "kprobe", "outcome": kprobe, "detail": "why"}]}
     boot |= {"warnings": [], "failure": None, "memory": {"slide": slide, "findings": findings}}
-    facts = {"built_without": built_without}
+    facts = {"lacks": lacks}
     return Record(0, json.dumps({"boots": [boot | fields]}), "", 0, facts=facts)
 
 
@@ -49,9 +49,9 @@ def booted(findings=(), slide="0x200000", kprobe="passed", built_without=(), **f
         (checks.boot, booted([live("module", "unintended")]), "1 unintended"),
         (checks.boot, booted([live("module", "unintended", predicted=False)]), None),
         (checks.boot, booted(slide="0x0"), "KASLR"),
-        (checks.boot, booted(kprobe="failed", built_without=["KPROBE_EVENTS"]), "kprobe failed"),
-        (checks.boot, booted(kprobe="left-out", built_without=["INET"]), "kprobe left-out"),
-        (checks.boot, booted(kprobe="left-out", built_without=["KPROBE_EVENTS"]), None),
+        (checks.boot, booted(kprobe="failed", lacks=["KPROBE_EVENTS"]), "kprobe failed"),
+        (checks.boot, booted(kprobe="left-out", lacks=["INET"]), "kprobe left-out"),
+        (checks.boot, booted(kprobe="left-out", lacks=["KPROBE_EVENTS"]), None),
         (checks.boot, booted(workload=[]), "no workload"),
         (checks.boot, booted(failure="it hung", memory=None), "it hung"),
         (checks.boot, Record(2, "", "QEMU is missing", 0), "QEMU is missing"),

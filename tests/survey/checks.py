@@ -7,11 +7,12 @@ from support import byte_search
 from survey.records import Record
 
 MOST_LEFT = 100
+MODULES = "modules"  # which the archive may have dropped
 
-# A step may be left out only by a kernel that was built without one of these.
+# A step may be left out only by a kernel that lacks one of these options.
 STEP_NEEDS = {
     "network": ("INET",),
-    "filesystem": ("BLK_DEV_LOOP", "EXT4_FS"),
+    "filesystem": ("BLK_DEV_LOOP", "EXT4_FS", MODULES),
     "function-tracer": ("FUNCTION_TRACER",),
     "kprobe": ("KPROBE_EVENTS",),
     "static-key": ("SCHEDSTATS",),
@@ -66,7 +67,7 @@ def boot(record: Record) -> list[str]:
     problems += [
         f"{step['name']} {step['outcome']}: {step['detail']}"
         for step in report["modules"] + report["workload"]
-        if step["outcome"] != "passed" and not _has_cause(step, record.facts["built_without"])
+        if step["outcome"] != "passed" and not _has_cause(step, record.facts["lacks"])
     ]
     left = sequences_left(report)
     if unintended := [found for found in left if found["kind"] != "intended"]:
@@ -99,7 +100,7 @@ def is_chance(found: dict) -> bool:
 
 
 def built_without(config: str) -> list[str]:
-    options = {option for needs in STEP_NEEDS.values() for option in needs}
+    options = {option for needs in STEP_NEEDS.values() for option in needs} - {MODULES}
     return sorted(option for option in options if f"\nCONFIG_{option}=" not in config)
 
 

@@ -49,13 +49,7 @@ def _row(outcome: Outcome) -> list[str]:
         by_chance = f"{sum(map(checks.is_chance, boot['memory']['findings'])):,}"
     revisions = ", ".join(dict.fromkeys(record.revision for record in records.values())) or NONE
     release = next((record.release for record in records.values()), NONE)
-    return [
-        outcome.build.name,
-        release,
-        result(outcome),
-        stored,
-        growth,
-        left,
-        by_chance,
-        revisions,
-    ]
+    verdict = result(outcome)
+    if "boot" in records and checks.MODULES in records["boot"].facts["lacks"]:
+        verdict += ", without modules"
+    return [outcome.build.name, release, verdict, stored, growth, left, by_chance, revisions]

@@ -112,6 +112,8 @@ class Stages:
         shutil.rmtree(self.modules, ignore_errors=True)
         self.modules.mkdir()
         tree = ModuleTree(self.kernel.modules)
+        if not tree.paths:  # Of a superseded backport the archive keeps the image alone.
+            return Record(0, "", "", 0, facts={"output": None})
         for module in tree.with_dependencies(MODULES, soft=True):
             shutil.copy(tree.paths[module.name], self.modules)
         shutil.copy(self.kernel.modules / "modules.builtin", self.modules)
@@ -120,13 +122,15 @@ class Stages:
         return replace(record, facts={"output": _digest(sorted(self.modules.iterdir()))})
 
     def boot(self, image: Path, modules: Path) -> Record:
-        options = ("--modules", modules, "--load", ",".join(MODULES), "--format", "json")
+        has_modules = bool(ModuleTree(modules).paths)
+        options = ("--modules", modules, "--load", ",".join(MODULES)) if has_modules else ()
         for _ in range(2):  # One draw in some hundreds is a slide of zero.
-            record = Record.of_command("boot-test", image, *options, *ONE_CORE)
+            record = Record.of_command("boot-test", image, *options, "--format", "json", *ONE_CORE)
             if checks.slide(record) != 0:
                 break
-        missing = checks.built_without(self.kernel.config.read_text())
-        return replace(record, facts={"built_without": missing})
+        config = self.kernel.config
+        missing = checks.built_without(config.read_text()) if config.exists() else []
+        return replace(record, facts={"lacks": missing + [checks.MODULES] * (not has_modules)})
 
     def boot_original(self) -> Record:
         return self.boot(self.kernel.image, self.kernel.modules)
