@@ -8,7 +8,8 @@ import pytest
 
 from bulkhead_rewrite.errors import InputError
 from bulkhead_rewrite.signing import Signer
-from support.command import bulkhead, error_line, snapshot
+from support import newer_suite
+from support.command import audit, bulkhead, error_line, snapshot
 from support.process import run
 from support.softhsm import PIN, URI, Token
 from support.specimens import (
@@ -237,3 +238,91 @@ def test_signing_options_that_do_not_go_together(own):
         with pytest.raises(InputError, match=expected) as raised:
             Signer.choose(key, command, certificate)
         assert PIN not in str(raised.value)
+
+
+@pytest.mark.parametrize("digest", ["sha1", "sha256", "sha3-256", "sha3-384", "sha3-512"])
+def test_the_old_signatures_hash_is_kept(tmp_path, own, stranger, sign_file, digest):
+    path = put(tmp_path / "m.ko.xz", stranger.sign(module(HIDDEN_WRMSR), digest))
+    expected = own.sign(rewritten(path, "--unsigned"), digest)
+    assert rewritten(path, *own.options) == expected
+    command = f"{sign_file} {own.key} {own.certificate} -noattr"
+    assert rewritten(path, "--sign-command", command, "--sign-cert", own.certificate) == expected
+
+
+def test_a_hash_that_the_module_did_not_have_is_never_chosen_silently(tmp_path, own, sign_file):
+    def run_on(data, *options):
+        path, output = put(tmp_path / "m.ko", data), tmp_path / "output"
+        said = bulkhead("rewrite", path, "-o", output, *options, status=0).stdout
+        return said, output.read_bytes()
+
+    plain = module(HIDDEN_WRMSR)
+    _, fixed = run_on(plain)
+    said, output = run_on(plain, *own.options)
+    assert "signed with sha256" in said and "--sign-hash" in said and output == own.sign(fixed)
+    said, output = run_on(plain, *own.options, "--sign-hash", "sha3-384")
+    assert "sha" not in said.replace(str(tmp_path), "") and output == own.sign(fixed, "sha3-384")
+
+    command = f"{sign_file} {own.key} {own.certificate} -noattr -md sha512"
+    options = ("--sign-command", command, "--sign-cert", own.certificate)
+    assert "used sha512 and not sha3-256" in run_on(own.sign(plain, "sha3-256"), *options)[0]
+    assert "sha3-512" in error_line("rewrite", tmp_path / "m.ko", *own.options, "--sign-hash=md5")
+
+
+@pytest.fixture
+def openssl_3_5(monkeypatch):
+    """Debian 13's, which has ML-DSA."""
+    programs = newer_suite.unpack("trixie", "openssl") / "usr/bin"
+    monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")
+
+
+def ml_dsa(directory, size=65):
+    directory.mkdir()
+    return KeyPair.make(directory, (f"ML-DSA-{size}",))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("size", [44, 65, 87])
+def test_an_ml_dsa_key_signs_the_module_itself(tmp_path, signed, openssl_3_5, size):
+    pair, fixed = ml_dsa(tmp_path / "key", size), rewritten(signed, "--unsigned")
+    message = put(tmp_path / "message", rewritten(signed, *pair.options)[len(fixed) : -40])
+    fields = run("openssl", "cms", "-cmsout", "-print", "-inform", "DER", "-in", message)
+    assert f"algorithm: ML-DSA-{size}" in fields and "signedAttrs: <ABSENT>" in " ".join(
+        fields.split()
+    )
+
+    # `openssl cms` takes ML-DSA without attributes only from version 4.
+    signature = message.read_bytes()[-{44: 2420, 65: 3309, 87: 4627}[size] :]
+    command = ["openssl", "pkeyutl", "-verify", "-certin", "-inkey", pair.certificate, "-rawin"]
+    command += ["-sigfile", put(tmp_path / "signature", signature), "-in"]
+    run(*command, put(tmp_path / "content", fixed))
+    run(*command, put(tmp_path / "content", fixed + b"\0"), status=1)
+
+
+@pytest.mark.kernel
+def test_a_command_may_sign_with_ml_dsa_and_attributes(tmp_path, signed, sign_file, openssl_3_5):
+    pair, other = ml_dsa(tmp_path / "own"), ml_dsa(tmp_path / "other")
+    good = f"{sign_file} {pair.key} {pair.certificate} -nosmimecap"
+    options = ("rewrite", signed, "--in-place", "--sign-cert", pair.certificate, "--sign-command")
+    of_another_file = script(
+        tmp_path / "sign", f'#!/bin/sh\n: >"$1.empty"; {good} "$1.empty"; cat "$1.empty" >>"$1"\n'
+    )
+    for command, expected in [
+        (good.removesuffix("-nosmimecap"), "S/MIME"),
+        (f"{good} -md sha3-512", "sha512"),
+        (f"{sign_file} {other.key} {other.certificate} -nosmimecap", "does not verify"),
+        (of_another_file, "does not verify"),
+    ]:
+        assert expected in error_line(*options, command)
+    assert "WAIVE_AUTHATTRS" in bulkhead(*options, good, status=0).stdout
+    assert audit(signed, status=0)["files"][0]["signed"]
+
+
+@pytest.mark.kernel
+def test_ecdsa_with_sha3(tmp_path, openssl_3_5):
+    pair = KeyPair.make(tmp_path, ("ec", "-pkeyopt", "ec_paramgen_curve:P-384"))
+    signer = Signer.load(str(pair.key), str(pair.certificate)).with_digest("sha3-384")
+    message = put(tmp_path / "message", signer.sign_module(b"code", None)[4:-40])
+    command = ["openssl", "cms", "-binary", "-inform", "DER", "-in", message]
+    assert "ecdsa_with_SHA3-384" in run(*command, "-cmsout", "-print")
+    command += ["-verify", "-certfile", pair.certificate, "-CAfile", pair.certificate, "-content"]
+    assert run(*command, put(tmp_path / "content", b"code")) == "code"

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 
 from . import baselines, ledger, stable_names
@@ -38,6 +38,46 @@ def against_baseline(result: AuditResult, path: StrPath, entries: Iterable[Entry
     return replace(result, files=files, baseline=os.fspath(path))
 
 
+@dataclass(frozen=True)
+class AllowList:
+    """A user's allow-list, for a rewrite."""
+
+    path: str
+    entries: tuple[Entry, ...]
+
+    @staticmethod
+    def read(path: StrPath, patterns: Sequence[str]) -> "AllowList":
+        return AllowList(os.fspath(path), tuple(ledger.read(path, ledger.ALLOW_LIST, patterns)))
+
+    def for_file(self, paths: Sequence[str]) -> "Excuse":
+        listed = {entry.key.module for entry in self.entries}
+
+        def names(is_image: bool) -> tuple[tuple[str, ...], ...]:
+            return tuple(tuple(filter(listed.__contains__, _endings(p, is_image))) for p in paths)
+
+        return Excuse(self, names(False), names(True))
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """What an allow-list says of one file. Its `repr` holds all that the answer depends on."""
+
+    allow_list: AllowList
+    # For each of the file's hard links, the names by which entries mean it.
+    as_module: tuple[tuple[str, ...], ...]
+    as_image: tuple[tuple[str, ...], ...]
+
+    def __call__(self, findings: Sequence[Finding], is_image: bool) -> list[Finding]:
+        """A finding is excused only if an audit would allow it under every name."""
+        book = _Ledger(self.allow_list.path, self.allow_list.entries)
+        links = self.as_image if is_image else self.as_module
+        verdicts = [book.judge(findings, names, _allowed)[0] for names in links]
+        return [
+            min(each, key=lambda finding: finding.allowed_by is not None)
+            for each in zip(*verdicts, strict=True)
+        ]
+
+
 class _Ledger:
     """Each file of an audit is held against the entries by itself, with their full counts."""
 
@@ -52,23 +92,35 @@ class _Ledger:
         most_found: dict[Entry, int] = defaultdict(int)
         paths: dict[str, str] = {}
         for file in result.files:
-            module = ledger.spelled(stable_names.module(file.path, file.scan.is_image))
-            endings = stable_names.endings(module)[::-1]
+            endings = _endings(file.path, file.scan.is_image)
             paths.update(dict.fromkeys(endings, file.path))
-            findings = list(file.scan.findings)
-            for entry, indices in self._matches(findings, endings).items():
-                most_found[entry] = max(most_found[entry], len(indices))
-                covered, excess = indices[: entry.count], indices[entry.count or len(indices) :]
-                note = self._excess(entry, [findings[i] for i in indices]) if excess else None
-                for index in covered:
-                    findings[index] = accept(findings[index], entry)
-                for index in excess:
-                    findings[index] = replace(findings[index], note=note)
+            findings, counts = self.judge(file.scan.findings, endings, accept)
+            for entry, count in counts.items():
+                most_found[entry] = max(most_found[entry], count)
             files.append(_with_findings(file, findings))
         stale = self._stale(most_found, paths, (*result.patterns, EVERY))
         return replace(result, files=tuple(files), stale=(*result.stale, *stale))
 
-    def _matches(self, findings: Sequence[Finding], endings: list[str]) -> dict[Entry, list[int]]:
+    def judge(
+        self,
+        found: Sequence[Finding],
+        endings: Sequence[str],
+        accept: Callable[[Finding, Entry], Finding],
+    ) -> tuple[list[Finding], dict[Entry, int]]:
+        """One file's findings as the entries leave them, and how many each entry met."""
+        findings, matches = list(found), self._matches(found, endings)
+        for entry, indices in matches.items():
+            covered, excess = indices[: entry.count], indices[entry.count or len(indices) :]
+            note = self._excess(entry, [findings[i] for i in indices]) if excess else None
+            for index in covered:
+                findings[index] = accept(findings[index], entry)
+            for index in excess:
+                findings[index] = replace(findings[index], note=note)
+        return findings, {entry: len(indices) for entry, indices in matches.items()}
+
+    def _matches(
+        self, findings: Sequence[Finding], endings: Sequence[str]
+    ) -> dict[Entry, list[int]]:
         """A finding counts against one entry only: the one that names it most closely."""
         matches = defaultdict(list)
         for index, finding in enumerate(findings):
@@ -102,6 +154,11 @@ class _Ledger:
                 yield StaleEntry(
                     self.path, entry.line, *key, entry.count, found, paths.get(key.module)
                 )
+
+
+def _endings(path: str, is_image: bool) -> list[str]:
+    """The names by which an entry can mean a file, the closest first."""
+    return stable_names.endings(ledger.spelled(stable_names.module(path, is_image)))[::-1]
 
 
 def _allowed(finding: Finding, entry: Entry) -> Finding:

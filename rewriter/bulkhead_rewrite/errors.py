@@ -25,3 +25,10 @@ class NoCodeInside(InputError):
 
 class NotKernelCode(InputError):
     """A sound x86-64 ELF file that holds nothing to scan. In a directory it is skipped."""
+
+
+class SigningError(InputError):
+    """Trouble with a key, or a signature that needs a decision. It is no fault of one file."""
+
+    def within(self, path: str) -> InputError:
+        return self if self.path else SigningError(self.problem, path)

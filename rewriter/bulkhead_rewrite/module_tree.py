@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -14,16 +14,19 @@ from .program.host import UNKNOWN_OFFSET, Host
 from .program.linkage import Linkage, read_linkage
 
 
-def exports_of_directory(path: str, host: Host, jobs: int | None) -> dict[str, int]:
-    """For --modules."""
+def exports_of_directory(
+    path: str, host: Host, jobs: int | None, may_fail: Callable[[str], bool] | None = None
+) -> dict[str, int]:
+    """For --modules. `may_fail` picks, by path, the modules that need not be readable."""
     if not os.path.isdir(path):
         raise InputError("not a directory; give --modules one such as /lib/modules/VERSION", path)
     found = []
     with closing(_survey(inputs.find(path).sources, host, jobs)) as outcomes:
-        for _, outcome in outcomes:
-            if isinstance(outcome, InputError):
+        for source, outcome in outcomes:
+            if not isinstance(outcome, InputError):
+                found.append(outcome)
+            elif not (may_fail and may_fail(source.path)):
                 raise outcome
-            found.append(outcome)
     if not found:
         raise InputError("holds no module; give --modules one such as /lib/modules/VERSION", path)
     return merged(found)

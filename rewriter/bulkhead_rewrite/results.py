@@ -96,7 +96,7 @@ class AuditResult:
 class FileRewrite:
     path: str  # of the input
     sha256: str
-    output_sha256: str | None  # None when a site was refused
+    output_sha256: str | None  # None when a site was refused and nothing is written
     format: str
     signature: SignatureFate
     before: Scan
@@ -105,6 +105,7 @@ class FileRewrite:
     refusals: tuple[Refusal, ...]
     cached: bool = False  # the result came from the cache
     confinement: Confinement | None = None  # if a policy applied
+    signature_note: str | None = None  # a choice in signing that the kernel may not accept
 
     @property
     def changed(self) -> bool:
@@ -124,6 +125,11 @@ class RewriteResult:
     kernel: str | None = None  # the release that modules were checked against
     reasons: Mapping[str, str] = field(default_factory=dict, compare=False)  # for each pattern
     ungated: tuple[str, ...] = ()  # the patterns that have no gate
+    keep_going: bool = False
+    errors: tuple[Skipped, ...] = ()  # with keep_going: not read or not understood, and why
+    excluded: tuple[Skipped, ...] = ()
+    unused_globs: tuple[str, ...] = ()  # of `exclude`
+    allow: str | None = None  # the path of the user's allow-list
 
     @property
     def refused(self) -> bool:
@@ -131,7 +137,21 @@ class RewriteResult:
 
     @property
     def written(self) -> bool:
-        return not (self.dry_run or self.refused)
+        return not (self.dry_run or self.is_blocked)
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.refused and not self.keep_going
+
+    @property
+    def unprotected(self) -> list[Skipped]:
+        """The files that go into the output as they were, although they may hold sequences."""
+        refused = [
+            Skipped(file.path, "a site was refused")
+            for file in self.files
+            if file.refusals and self.keep_going
+        ]
+        return sorted([*refused, *self.errors, *self.excluded])
 
     def exit_status(self) -> ExitStatus:
-        return ExitStatus.FINDINGS if self.refused else ExitStatus.CLEAN
+        return ExitStatus.FINDINGS if self.refused or self.errors else ExitStatus.CLEAN

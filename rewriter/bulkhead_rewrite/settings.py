@@ -1,7 +1,7 @@
 """Turning a caller's choices into the engine's settings."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import patterns
@@ -23,6 +23,7 @@ def choose(
     modules: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
     known: patterns.Catalog | None = None,
+    may_fail: Callable[[str], bool] | None = None,
 ) -> Settings:
     selected = patterns.select(profiles, only, known)
     host = None if kernel is None else _host(Path(kernel))
@@ -32,7 +33,7 @@ def choose(
         raise InputError("--modules needs --kernel, whose loader lays them out; give both")
     from .module_tree import exports_of_directory
 
-    exports = exports_of_directory(os.fspath(modules), host, jobs)
+    exports = exports_of_directory(os.fspath(modules), host, jobs, may_fail)
     return Settings(selected, gates, builtin_allow, host, excerpts, exports)
 
 

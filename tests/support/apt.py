@@ -23,14 +23,14 @@ def dependencies(package: str, pattern: str, options: Sequence[str] = ()) -> lis
 
 def unpack(*packages: str, options: Sequence[str] = ()) -> Path:
     """The root of a tree that holds the files of all `packages`, named after the first."""
+    return filled(BUILD / "debian" / packages[0], lambda root: extract(root, packages, options))
 
-    def download(root):
-        run("apt-get", *options, "-o", "Acquire::Retries=3", "download", *packages, cwd=root)
-        for archive in root.glob("*.deb"):
-            run("dpkg-deb", "--extract", archive, root)
-            archive.unlink()
 
-    return filled(BUILD / "debian" / packages[0], download)
+def extract(root: Path, packages: Sequence[str], options: Sequence[str] = ()) -> None:
+    run("apt-get", *options, "-o", "Acquire::Retries=3", "download", *packages, cwd=root)
+    for archive in root.glob("*.deb"):
+        run("dpkg-deb", "--extract", archive, root)
+        archive.unlink()
 
 
 def foreign(architecture: str) -> list[str]:

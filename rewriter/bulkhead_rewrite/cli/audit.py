@@ -72,6 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
 
     from .. import auditing, outputs
+    from ..reports import gaps
 
     with terminal.progress_bar("Auditing") as progress:
         result = auditing.audit(
@@ -99,9 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     for error in result.errors:
         terminal.complain(f"{error.path}: {error.reason}")
-    for file in result.files:
-        if file.scan.incomplete:
-            terminal.complain(f"{file.path}: the audit is incomplete: {'; '.join(file.scan.gaps)}")
+    for line in gaps.complaints(result):
+        terminal.complain(line)
     if arguments.write_baseline and result.incomplete:
         raise InputError("not written, since the audit is incomplete", arguments.write_baseline)
     gc.freeze()  # or leaving would begin with a search for garbage

@@ -22,7 +22,8 @@ def parser() -> options.Parser:
         prog=f"{PROGRAM} rewrite",
         description=(
             "Remove the privileged sequences from kernel code. The output appears whole or not\n"
-            "at all: if any site cannot be fixed, it is named and nothing is written."
+            "at all: if any site cannot be fixed, it is named and nothing is written,\n"
+            "unless --keep-going is given."
         ),
         epilog=f"{EXAMPLES}\n{options.EXIT_STATUS}",
     )
@@ -32,8 +33,19 @@ def parser() -> options.Parser:
     add("--in-place", action="store_true", help="replace INPUT")
     add("--dry-run", action="store_true", help="do all the work and show it, but write no output")
     add("--no-gates", action="store_true", help="leave intended instructions as they are")
+    add("--keep-going", action="store_true", help="leave a file that fails unchanged, and exit 1")
+    add(
+        "--exclude",
+        metavar="GLOB",
+        type=options.path,
+        action="append",
+        default=[],
+        help="leave the files that match unchanged; may be repeated",
+    )
+    add("--allow", metavar="FILE", type=options.path, help="leave what this allow-list names")
     add("--policy", metavar="PATH", type=options.path, help="confine modules: a file or directory")
     add_signing_options(parser)
+    add("--sign-hash", metavar="NAME", help="for modules (default: that of the old signature)")
     add("--cache", metavar="DIR", type=options.path, help="keep results there, and use them again")
     add("--report", metavar="FILE", type=options.path, help="record every edit, as JSON or .html")
     parser.add_shared_options()
@@ -56,6 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     for written in filter(None, (arguments.output, arguments.report)):
         if os.path.realpath(written) in map(os.path.realpath, arguments.patterns):
             raise InputError("--patterns names this file too; choose another name", written)
+        if arguments.allow and os.path.realpath(written) == os.path.realpath(arguments.allow):
+            raise InputError("--allow names this file too; choose another name", written)
         if arguments.policy and _is_among_policies(written, arguments.policy):
             raise InputError("--policy names this file too; choose another name", written)
     if arguments.report is not None:
@@ -83,12 +97,16 @@ def run(arguments: argparse.Namespace) -> int:
             progress=progress,
             policy=arguments.policy,
             pattern_files=arguments.patterns,
+            keep_going=arguments.keep_going,
+            exclude=arguments.exclude,
+            allow=arguments.allow,
+            sign_hash=arguments.sign_hash,
         )
     if arguments.report is not None:
         outputs.write_document(
             arguments.report, render_rewrite("html" if is_html else "json", result)
         )
-    for line in rewrite_text.refusals(result):
+    for line in rewrite_text.refusals(result) + rewrite_text.errors(result):
         terminal.complain(line)
     terminal.show(rewrite_text.render(result))
     return result.exit_status()

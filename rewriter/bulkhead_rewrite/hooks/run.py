@@ -114,6 +114,8 @@ class Hook:
         for skipped in result.skipped:
             if os.path.islink(skipped.path) and not inputs.is_within(skipped.path, result.input):
                 self.say(f"{skipped.path}: a link to another directory; not followed")
+        for line in rewrite_text.signing_notes(result):
+            self.say(line)
         changed = sum(file.changed for file in result.files)
         cached = sum(file.cached for file in result.files)
         self.say(
@@ -250,12 +252,13 @@ def _dkms(hook: Hook, digest: str, key: str, certificate: str, module: str) -> N
         signer = Signer.choose(settings.sign_key, settings.sign_command, settings.sign_cert)
     else:
         signer = Signer.load(key, certificate)
+    signer = replace(signer.with_digest(digest or None), remark=hook.say)
     if hook.is_wanted:
         bare = replace(settings, sign_key=None, sign_command=None, sign_cert=None)
         replace(hook, config=replace(bare, unsigned="always")).rewrite(module)
 
     with inputs.blaming(module):
-        _replace(module, signer.sign_module(_elf_of(module), None, digest))
+        _replace(module, signer.sign_module(_elf_of(module), None))
 
 
 def _built_for(module: str) -> str:

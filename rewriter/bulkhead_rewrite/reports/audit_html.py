@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from ..findings import Finding
 from ..results import AuditResult, ExitStatus, FileAudit
-from . import phrases, verdict
+from . import gaps, phrases, verdict
 from .html import page
 from .html.model import File, Item, Lane, Page, Tally, tally
 
@@ -29,10 +29,11 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
             files=[_file(file, result, gone[file.path]) for file in result.files],
             alerts={
                 "Could not be scanned": phrases.reasons_not_scanned(result.errors),
+                "Incomplete": gaps.lines(result),
                 "Stale entries": [verdict.stale(entry) for entry in result.stale],
             },
             notes={
-                "Not scanned": phrases.reasons_not_scanned(result.skipped),
+                "Not scanned": phrases.reasons_not_scanned(gaps.others(result)),
                 "What stays": [
                     *verdict.accepted(result),
                     *phrases.what_stays(result.findings, result.builtin_allow),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from xml.etree.ElementTree import Element, indent, tostring
 
 from ..results import AuditResult, FileAudit
-from . import phrases, verdict
+from . import gaps, phrases, verdict
 from .layout import counted
 from .markup import element, of_lines
 
@@ -33,8 +33,9 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
 
 def _outcomes(result: AuditResult, fail_on: Collection[str]) -> dict[str, list[Element]]:
     outcomes: dict[str, list[Element]] = defaultdict(list)
+    shared = gaps.shared(result)
     for file in result.files:
-        outcomes[file.path] += _of_file(file, fail_on)
+        outcomes[file.path] += _of_file(file, fail_on, shared)
     for error in result.errors:
         outcomes[error.path].append(element("error", message=error.reason, type="not scanned"))
     for entry in result.skipped:
@@ -43,15 +44,24 @@ def _outcomes(result: AuditResult, fail_on: Collection[str]) -> dict[str, list[E
     return outcomes
 
 
-def _of_file(file: FileAudit, fail_on: Collection[str]) -> Iterator[Element]:
+def _of_file(
+    file: FileAudit, fail_on: Collection[str], shared: dict[str, list[str]]
+) -> Iterator[Element]:
     if failing := [finding for finding in file.scan.findings if finding.fails(fail_on)]:
         lines = [phrases.sentence(finding) for finding in failing]
         message = lines[0] if len(lines) == 1 else counted(len(lines), "finding")
         yield of_lines("failure", lines, message=message, type="privileged sequence")
     if file.scan.incomplete:
-        yield element("error", message="; ".join(file.scan.gaps), type="incomplete")
+        said = (_gap(gap, file.path, shared.get(gap, [])) for gap in file.scan.gaps)
+        yield element("error", message="; ".join(dict.fromkeys(said)), type="incomplete")
     elif file.scan.gaps:
         yield of_lines("system-out", file.scan.gaps)
+
+
+def _gap(gap: str, path: str, sharers: list[str]) -> str:
+    if not sharers:
+        return gap
+    return f"{len(sharers):,} files: {gap}" if path == sharers[0] else f"see {sharers[0]}"
 
 
 def _stale_cases(result: AuditResult, outcome: str) -> Iterator[Element]:

@@ -16,7 +16,7 @@ from .. import ledger, stable_names
 from ..findings import Finding
 from ..results import AuditResult, FileAudit
 from ..version import __version__
-from . import phrases, verdict
+from . import gaps, phrases, verdict
 from .layout import printable
 
 SCHEMA = (
@@ -67,8 +67,12 @@ def _invocation(result: AuditResult, fail_on: Collection[str]) -> Json:
         "toolExecutionNotifications": [
             *(_notification("error", each.reason, each.path) for each in result.errors),
             *(
+                _notification("error", f"{len(paths):,} files: {gap}", *paths)
+                for gap, paths in gaps.shared(result).items()
+            ),
+            *(
                 _notification("error" if gap.path in incomplete else "note", gap.reason, gap.path)
-                for gap in result.skipped
+                for gap in gaps.others(result)
             ),
         ],
         "toolConfigurationNotifications": [
@@ -77,9 +81,9 @@ def _invocation(result: AuditResult, fail_on: Collection[str]) -> Json:
     }
 
 
-def _notification(level: str, text: str, path: str) -> Json:
-    location = {"physicalLocation": {"artifactLocation": {"uri": _uri(path)}}}
-    return {"level": level, "message": _message(text), "locations": [location]}
+def _notification(level: str, text: str, *paths: str) -> Json:
+    locations = [{"physicalLocation": {"artifactLocation": {"uri": _uri(p)}}} for p in paths]
+    return {"level": level, "message": _message(text), "locations": locations}
 
 
 def _results(file: FileAudit, audit: AuditResult, fail_on: Collection[str]) -> Iterator[Json]:

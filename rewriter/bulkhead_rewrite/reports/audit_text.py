@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..findings import Finding
 from ..results import AuditResult, FileAudit, Skipped
-from . import phrases, verdict
+from . import gaps, phrases, verdict
 from .layout import Cell, counted, paragraphs, shell_word, table
 
 # Beyond this many findings in several files, the worst files say more than a list would.
@@ -44,7 +44,7 @@ def render(result: AuditResult, fail_on: Collection[str]) -> str:
             phrases.what_stays(result.findings, result.builtin_allow) if has_x86_kernel else [],
             *_listing(new),
             _stale(result),
-            phrases.not_scanned(result.errors + result.skipped),
+            phrases.not_scanned([*result.errors, *gaps.others(result)], gaps.lines(result)),
             _blind_spots(result),
         ]
     )
@@ -79,7 +79,9 @@ def _counts(findings: Sequence[Finding]) -> list[str]:
 
 def _next_step(result: AuditResult) -> list[str]:
     lines, signed = [], False
-    fixable = [file for file in result.files if _can_be_fixed(file, result)]
+    fixable = [f for f in result.files if _can_be_fixed(f, result) and not f.scan.incomplete]
+    unfit = [file.path for file in result.files if file.scan.incomplete]
+    unfit += [error.path for error in result.errors]
     for path in result.inputs:
         files = [file for file in fixable if _belongs(file.path, path)]
         if not files:
@@ -95,6 +97,10 @@ def _next_step(result: AuditResult) -> list[str]:
             command += f" --kernel {shell_word(result.kernel_path)}"
         if result.modules_path:
             command += f" --modules {shell_word(result.modules_path)}"
+        if result.allow:
+            command += f" --allow {shell_word(result.allow)}"
+        if any(_belongs(each, path) for each in unfit):
+            command += " --keep-going"
         if any(file.signed for file in files):
             command += " --unsigned"
             signed = True

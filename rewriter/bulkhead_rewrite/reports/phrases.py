@@ -79,17 +79,35 @@ def without_gate(findings: Iterable[Finding], ungated: Sequence[str]) -> list[st
     ]
 
 
-def not_scanned(skipped: Sequence[Skipped]) -> list[str]:
-    lines = [f"  {line}" for line in reasons_not_scanned(skipped)]
+def allow_list(path: str | None, findings: Iterable[Finding]) -> list[str]:
+    if not path:
+        return []
+    reasons = Counter(f.reason for f in findings if f.allowed_by == "allow-list")
+    return [
+        f"Allow-list {path}: allows {reasons.total():,}.",
+        *(f"  {count:>3}  {reason}" for reason, count in reasons.most_common()),
+    ]
+
+
+def some_files(paths: Sequence[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{counted(len(paths), 'file')}, such as {paths[0]}"
+
+
+def by_reason(entries: Iterable[Skipped]) -> dict[str, list[str]]:
+    paths: dict[str, list[str]] = {}
+    for entry in entries:
+        paths.setdefault(entry.reason, []).append(entry.path)
+    return paths
+
+
+def not_scanned(skipped: Sequence[Skipped], first: Sequence[str] = ()) -> list[str]:
+    lines = [f"  {line}" for line in (*first, *reasons_not_scanned(skipped))]
     return ["Not scanned:", *lines] if lines else []
 
 
 def reasons_not_scanned(skipped: Sequence[Skipped]) -> list[str]:
-    paths_by_reason: dict[str, list[str]] = {}
-    for entry in skipped:
-        paths_by_reason.setdefault(entry.reason, []).append(entry.path)
     lines = []
-    for reason, paths in paths_by_reason.items():
+    for reason, paths in by_reason(skipped).items():
         lines += [f"{path}: {reason}" for path in paths[:PATHS_PER_REASON]]
         if rest := paths[PATHS_PER_REASON:]:
             lines.append(f"and {counted(len(rest), 'more file')} for the same reason")

@@ -17,23 +17,25 @@ def render(result: RewriteResult) -> str:
     edits = [edit for file in result.files for edit in file.edits]
     return page.render(
         Page(
-            verdict="REFUSED" if refusals else "DRY RUN" if result.dry_run else "REWRITTEN",
-            is_good=not refusals,
+            verdict=_verdict(result),
+            is_good=not (refusals or result.unprotected),
             sentence=result.input,
             facts={
                 "Output": result.output if result.written else "none was written",
-                "Files changed": f"{changed:,} of {len(result.files):,}",
+                "Files changed": f"{changed:,} of {rewrite_text.file_count(result):,}",
                 "Edits": f"{len(edits):,}",
                 "New code": counted(sum(edit.added_bytes for edit in edits), "byte"),
                 "Profile": ", ".join(result.profiles),
                 "Kernel": result.kernel or "",
+                "Allow-list": result.allow or "",
             },
             stages=("Before", "After" if result.written else "After (not written)"),
             files=[_file(file) for file in result.files],
-            alerts={"Refused": refusals},
+            alerts={"Refused": refusals, "Left unchanged, and not protected": _unprotected(result)},
             notes={
                 "Not scanned": phrases.reasons_not_scanned(result.skipped),
                 "What stays": [
+                    *phrases.allow_list(result.allow, remaining),
                     *phrases.what_stays(remaining, result.builtin_allow),
                     *rewrite_text.notes(result),
                 ],
@@ -45,6 +47,19 @@ def render(result: RewriteResult) -> str:
             reasons=result.reasons,
         )
     )
+
+
+def _verdict(result: RewriteResult) -> str:
+    if result.is_blocked:
+        return "REFUSED"
+    return (
+        "DRY RUN" if result.dry_run else "PARTLY REWRITTEN" if result.unprotected else "REWRITTEN"
+    )
+
+
+def _unprotected(result: RewriteResult) -> list[str]:
+    groups = phrases.by_reason(result.unprotected).items()
+    return [f"{counted(len(paths), 'file')}: {why}: {', '.join(paths)}" for why, paths in groups]
 
 
 def _file(file: FileRewrite) -> File:

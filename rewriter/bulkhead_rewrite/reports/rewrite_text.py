@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..findings import Finding, Scan
-from ..results import RewriteResult, SignatureFate
+from ..results import RewriteResult, SignatureFate, Skipped
 from . import phrases
 from .layout import counted, paragraphs, table
 
@@ -17,17 +17,19 @@ COSTS = {"shift": "a few instructions at most", "gate-body": "its checks, for ea
 
 
 def render(result: RewriteResult) -> str:
-    if result.refused:
+    if result.is_blocked:
         return paragraphs([_refused(result)])
     return paragraphs(
         [
-            [_headline(result)],
+            [_headline(result) + _caveat(result)],
             _counts(result),
             _strategies(result),
             _plan(result),
+            phrases.allow_list(result.allow, _remaining(result)),
             phrases.what_stays(_remaining(result), result.builtin_allow),
             notes(result),
             phrases.not_scanned(result.skipped),
+            _unprotected(result),
         ]
     )
 
@@ -36,9 +38,33 @@ def refusals(result: RewriteResult) -> list[str]:
     return [
         f"{file.path}: {phrases.site(refusal.finding)}: cannot remove "
         f"{refusal.finding.kind} {refusal.finding.pattern}: {refusal.cause}"
+        + (f"; {refusal.finding.note}" if refusal.finding.note else "")
         for file in result.files
         for refusal in file.refusals
     ]
+
+
+def errors(result: RewriteResult) -> list[str]:
+    groups = phrases.by_reason(result.errors).items()
+    return [f"{phrases.some_files(paths)}: {reason}" for reason, paths in groups]
+
+
+def file_count(result: RewriteResult) -> int:
+    return len(result.files) + len(result.errors) + len(result.excluded)
+
+
+def _caveat(result: RewriteResult) -> str:
+    count = len(result.unprotected)
+    return f", with {counted(count, 'file')} left unchanged and NOT protected" if count else ""
+
+
+def _unprotected(result: RewriteResult) -> list[str]:
+    lines = []
+    for reason, paths in phrases.by_reason(result.unprotected).items():
+        lines += [f"  {counted(len(paths), 'file')}: {reason}", *(f"    {path}" for path in paths)]
+    if result.errors or result.excluded:
+        lines.append("The counts above leave out the files that were excluded or not understood.")
+    return ["Left unchanged, and NOT protected:", *lines] if lines else []
 
 
 def _refused(result: RewriteResult) -> list[str]:
@@ -49,19 +75,24 @@ def _refused(result: RewriteResult) -> list[str]:
             f"With --no-gates, intended instructions ({kinds['intended']:,} of these) "
             "are left as they are."
         )
+    if file_count(result) > 1:
+        lines.append("To rewrite the other files, add --keep-going or --exclude GLOB.")
+    lines.append("To leave a site that you have reviewed as it is, list it for --allow FILE.")
     return lines
 
 
 def _headline(result: RewriteResult) -> str:
     changed = sum(file.changed for file in result.files)
-    if result.files[0].path == result.input:
-        extent = "" if changed else " (nothing to change)"
+    if result.files and result.files[0].path == result.input:
+        extent = "" if changed or result.unprotected else " (nothing to change)"
     else:
-        extent = f" ({changed:,} of {counted(len(result.files), 'file')} changed)"
+        extent = f" ({changed:,} of {counted(file_count(result), 'file')} changed)"
     if result.dry_run:
         return f"Dry run: would write {result.output}{extent}"
     if not changed and result.output == result.input:
-        return f"Left {result.input} as it is (nothing to change)"
+        return f"Left {result.input} as it is" + (
+            "" if result.unprotected else " (nothing to change)"
+        )
     return f"Wrote {result.output}{extent}"
 
 
@@ -106,7 +137,7 @@ def _cost(strategy: str, jumps: int) -> str:
 
 def _plan(result: RewriteResult) -> list[str]:
     """A dry run of one file lists its edits; for a tree that is the job of --report."""
-    if not result.dry_run or len(result.files) > 1:
+    if not result.dry_run or len(result.files) != 1:
         return []
     return table(
         [
@@ -116,6 +147,14 @@ def _plan(result: RewriteResult) -> list[str]:
     )
 
 
+def signing_notes(result: RewriteResult) -> list[str]:
+    noted = (
+        Skipped(file.path, file.signature_note) for file in result.files if file.signature_note
+    )
+    groups = phrases.by_reason(noted).items()
+    return [f"{phrases.some_files(paths)}: {note}." for note, paths in groups]
+
+
 def notes(result: RewriteResult) -> list[str]:
     fates = Counter(file.signature for file in result.files)
     lines = [
@@ -123,6 +162,8 @@ def notes(result: RewriteResult) -> list[str]:
         for fate, note in SIGNATURE_NOTES.items()
         if fates[fate]
     ]
+    lines += signing_notes(result)
+    lines += [f"--exclude {glob} matches no kernel code." for glob in result.unused_globs]
     if confined := [file.confinement for file in result.files if file.confinement]:
         lines.append(
             f"Confined {counted(len(confined), 'module')}: "

@@ -1,10 +1,10 @@
 """What every format says of an audit as a whole."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..findings import ARM64, Scan
 from ..results import AuditResult, StaleEntry
+from . import phrases
 from .layout import counted
 
 
@@ -34,11 +34,7 @@ def accepted(result: AuditResult) -> list[str]:
         lines.append(f"Baseline {result.baseline}: accepts {counted(len(known), 'open finding')}.")
         if positional := sum(finding.positional for finding in known):
             lines.append(f"  {positional:,} of them are positional, and may differ in each build.")
-    if result.allow:
-        reasons = Counter(f.reason for f in result.findings if f.allowed_by == "allow-list")
-        lines.append(f"Allow-list {result.allow}: allows {reasons.total():,}.")
-        lines += [f"  {count:>3}  {reason}" for reason, count in reasons.most_common()]
-    return lines
+    return lines + phrases.allow_list(result.allow, result.findings)
 
 
 def stale(entry: StaleEntry) -> str:

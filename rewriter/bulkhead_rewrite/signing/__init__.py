@@ -5,14 +5,16 @@ signature comes from, it is checked against the certificate before it is used.
 """
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from ..errors import InputError
-from . import checks, digests, files, pkcs11
+from ..errors import SigningError
+from ..formats import module_signature
+from . import checks, digests, files, pkcs11, schemes
 from .command import Command
 from .pem import PemKey
 from .tools import PIN_VARIABLE, find_sbsign
@@ -33,16 +35,18 @@ class Key(Protocol):
 class Signer:
     key: Key = field(repr=False)
     certificate: x509.Certificate
+    digest: str | None = None  # the hash that the user asked for
+    remark: Callable[[str], None] | None = None  # told of a choice that the kernel may not accept
 
     @staticmethod
     def choose(key: StrPath | None, command: str | None, certificate: StrPath | None) -> "Signer":
         if key is not None and command is not None:
-            raise InputError("--sign-key and --sign-command exclude each other; give one")
+            raise SigningError("--sign-key and --sign-command exclude each other; give one")
         if certificate is not None and key is not None:
             return Signer.load(os.fspath(key), os.fspath(certificate))
         if certificate is not None and command is not None:
             return Signer(Command.parse(command), files.load_certificate(os.fspath(certificate)))
-        raise InputError("--sign-key or --sign-command goes together with --sign-cert; give both")
+        raise SigningError("--sign-key or --sign-command goes together with --sign-cert; give both")
 
     @staticmethod
     def load(key: str, certificate_path: str) -> "Signer":
@@ -51,29 +55,66 @@ class Signer:
             pem = PemKey.load(key, certificate_path)
             return Signer(pem, pem.certificate)
         certificate = files.load_certificate(certificate_path)
+        if schemes.is_ml_dsa(certificate):
+            raise SigningError("OpenSSL's PKCS#11 engine lacks ML-DSA; use --sign-command")
         signer = Signer(pkcs11.TokenKey.parse(key, certificate), certificate)
         # A token locks after a few wrong PINs: find out once, and not in every worker.
         signer.sign_module(b"a trial of the key\n", None)
         return signer
 
+    def with_digest(self, name: str | None) -> "Signer":
+        if name is not None and name not in digests.BY_NAME:
+            raise SigningError(
+                f"cannot sign with {name!r}; use one of {', '.join(digests.BY_NAME)}"
+            )
+        return replace(self, digest=name)
+
     @property
     def identity(self) -> str:
         """Equal for signers whose signatures can stand in for each other."""
         how = self.key.words if isinstance(self.key, Command) else ()
-        return repr((self.certificate.fingerprint(hashes.SHA256()).hex(), how))
+        return repr((self.certificate.fingerprint(hashes.SHA256()).hex(), how, self.digest))
 
-    def sign_module(
-        self, module: bytes, old_signature: bytes | None, digest: str | None = None
-    ) -> bytes:
-        if digest not in digests.BY_NAME:
-            digest = digests.named_in(old_signature or b"")
-        signed = self.key.sign_module(module, digest)
+    def sign_module(self, module: bytes, old_signature: bytes | None) -> bytes:
+        """A kernel is only sure to have the hash that its own modules were signed with."""
+        wanted = self.digest or digests.named_in(old_signature or b"")
+        is_ml_dsa = schemes.is_ml_dsa(self.certificate)
+        asked = digests.FOR_ML_DSA if is_ml_dsa else wanted or digests.USUAL
+        signed = self.key.sign_module(module, asked)
         if flaw := checks.flaw_in_module(module, signed, self.certificate):
-            raise InputError(flaw)
+            raise SigningError(flaw)
+        signature = module_signature.split(signed)[1] or b""
+        doubt = _doubt_of_ml_dsa(signature) if is_ml_dsa else _doubt_of_hash(signature, wanted)
+        if doubt and self.remark:
+            self.remark(doubt)
         return signed
 
     def sign_bzimage(self, image: bytes) -> bytes:
+        if schemes.is_ml_dsa(self.certificate):
+            raise SigningError("firmware cannot check ML-DSA; rewrite the image with an RSA key")
         signed = self.key.sign_bzimage(image)
         if flaw := checks.flaw_in_bzimage(image, signed, self.certificate):
-            raise InputError(flaw)
+            raise SigningError(flaw)
         return signed
+
+
+def _doubt_of_hash(signature: bytes, wanted: str | None) -> str | None:
+    used = digests.named_in(signature)
+    if wanted is None:
+        return (
+            f"signed with {used}, since no old signature names a hash that can be used here; "
+            "if the kernel lacks it, give its CONFIG_MODULE_SIG_HASH to --sign-hash"
+        )
+    if used != wanted:
+        return f"the signing command used {used} and not {wanted}; the kernel must have {used}"
+    return None
+
+
+def _doubt_of_ml_dsa(signature: bytes) -> str | None:
+    """Without attributes it takes no hash, so none can be the wrong one."""
+    if not checks.has_attributes(signature):
+        return None
+    return (
+        "signed with attributes, which the kernel takes only with SHA-512 and "
+        "CONFIG_PKCS7_WAIVE_AUTHATTRS_REJECTION_FOR_MLDSA"
+    )

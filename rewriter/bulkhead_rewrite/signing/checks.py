@@ -1,23 +1,27 @@
 """Whether a signed file is the file we handed over, with one signature that will be accepted."""
 
+import hashlib
+
 from asn1crypto import cms
-from asn1crypto import x509 as asn1_x509
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 
 from ..formats import module_signature
 from ..formats.pe import PeHeader
-from . import digests, files, tools
+from . import digests, files, schemes, tools
 
 _UNSIGNED = "the signer left the file without a signature; it must sign its last argument in place"
 _ALTERED = "the signer changed more than the signature; it must add one signature and nothing else"
 _FOREIGN = "the new signature does not verify with the certificate; give that of the signing key"
 _MALFORMED = (
     "the new signature is not as sign-file makes it; the kernel wants detached PKCS#7 with one "
-    "signer, no attributes and, here, a SHA-2 hash"
+    "signer, no attributes and, here, a SHA hash"
 )
+_BAD_ATTRIBUTES = (
+    "the kernel refuses the new signature's attributes; with ML-DSA it takes a sha512 digest, the "
+    "content type and the time, and no S/MIME capabilities"
+)
+_SET_TAG = b"\x31"
 
 
 def flaw_in_module(module: bytes, signed: bytes, certificate: x509.Certificate) -> str | None:
@@ -27,25 +31,48 @@ def flaw_in_module(module: bytes, signed: bytes, certificate: x509.Certificate) 
     if signed != module_signature.append(module, signature):
         return _ALTERED
     try:
-        message = cms.ContentInfo.load(signature)["content"].native
-        (signer,) = message["signer_infos"]
-        digest = digests.BY_NAME[signer["digest_algorithm"]["algorithm"]]()
-        if signer["signed_attrs"] or message["encap_content_info"]["content"]:
-            return _MALFORMED
-    except (ValueError, TypeError, KeyError):
+        return _flaw_in_message(module, signature, certificate)
+    except (ValueError, TypeError, LookupError):
         return _MALFORMED
-
-    key = certificate.public_key()
-    assert isinstance(key, files.PublicKey)
-    try:
-        if isinstance(key, rsa.RSAPublicKey):
-            key.verify(signer["signature"], module, padding.PKCS1v15(), digest)
-        else:
-            key.verify(signer["signature"], module, ec.ECDSA(digest))
     except InvalidSignature:
         return _FOREIGN
+
+
+def has_attributes(signature: bytes) -> bool:
+    return bool(cms.ContentInfo.load(signature)["content"]["signer_infos"][0]["signed_attrs"])
+
+
+def _flaw_in_message(module: bytes, signature: bytes, certificate: x509.Certificate) -> str | None:
+    message, name = cms.ContentInfo.load(signature)["content"], digests.named_in(signature)
+    (signer,) = message["signer_infos"]
+    if not name or message["encap_content_info"].native != {
+        "content_type": "data",
+        "content": None,
+    }:
+        return _MALFORMED
+    covered = module
+    if attributes := signer["signed_attrs"]:
+        if not schemes.is_ml_dsa(certificate):
+            return _MALFORMED
+        covered = _SET_TAG + attributes.dump()[1:]
+        values = {each["type"]: each["values"] for each in attributes.native}
+        if (
+            name != digests.FOR_ML_DSA
+            or len(values) != len(attributes)
+            or "smime_capabilities" in values
+            or values.get("content_type") != ["data"]
+        ):
+            return _BAD_ATTRIBUTES
+        if values.get("message_digest") != [hashlib.new(name, module).digest()]:
+            return _FOREIGN
+
+    digest = digests.BY_NAME[name]
+    schemes.verify(certificate, signer["signature"].native, covered, digest)
+    algorithm = signer["signature_algorithm"]["algorithm"].dotted
+    if algorithm != schemes.signature_oid(certificate, digest):
+        return _MALFORMED
     # The kernel finds the key by this name. Another certificate for the same key would not do.
-    return None if signer["sid"] in _names_of(certificate) else _FOREIGN
+    return None if signer["sid"].native in _names_of(certificate) else _FOREIGN
 
 
 def flaw_in_bzimage(image: bytes, signed: bytes, certificate: x509.Certificate) -> str | None:
@@ -66,6 +93,6 @@ def flaw_in_bzimage(image: bytes, signed: bytes, certificate: x509.Certificate) 
 
 
 def _names_of(certificate: x509.Certificate) -> list[object]:
-    parsed = asn1_x509.Certificate.load(certificate.public_bytes(serialization.Encoding.DER))
+    parsed = schemes.parsed(certificate)
     by_issuer = {"issuer": parsed.issuer.native, "serial_number": parsed.serial_number}
     return [by_issuer, parsed.key_identifier]

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass, field
 
-from ..errors import InputError
+from ..errors import SigningError
 from . import tools
 
 KIND_VARIABLE = "BULKHEAD_SIGN_KIND"
@@ -24,9 +24,9 @@ class Command:
         try:
             words = shlex.split(line)
         except ValueError:
-            raise InputError("the signing command leaves a quotation open; close it") from None
+            raise SigningError("the signing command leaves a quotation open; close it") from None
         if not words or not shutil.which(words[0]):
-            raise InputError(
+            raise SigningError(
                 "the signing command does not start with a program that can be run; give its "
                 "path, and put any shell syntax in a script"
             )
@@ -53,7 +53,7 @@ class Command:
                 fate = f"exited with {status}" if status > 0 else f"died of signal {-status}"
             except OSError as error:
                 fate = f"failed ({error.strerror})"
-        raise InputError(
+        raise SigningError(
             f"the signing command {self.words[0]} {fate}; "
             "to see its messages, run it on a copy of this file"
         )

@@ -5,11 +5,9 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from ..errors import InputError
-
-PublicKey = rsa.RSAPublicKey | ec.EllipticCurvePublicKey
+from . import schemes
 
 
 def read(path: str, what: str) -> bytes:
@@ -39,11 +37,17 @@ def load_certificate(path: str) -> x509.Certificate:
     load = x509.load_pem_x509_certificate if is_pem else x509.load_der_x509_certificate
     try:
         certificate = load(data)
-        key = certificate.public_key()
-    except (ValueError, UnsupportedAlgorithm):
+        algorithm = schemes.key_oid(certificate)
+    except ValueError:
         raise InputError("no X.509 certificate; give one as PEM or DER", path) from None
-    if not isinstance(key, PublicKey):
-        raise InputError("the kernel cannot check this kind of key; use RSA or ECDSA", path)
+    if algorithm not in (schemes.RSA, schemes.ECDSA, *schemes.ML_DSA):
+        raise InputError("the kernel cannot check this kind of key; use RSA, ECDSA or ML-DSA", path)
+    try:
+        certificate.public_key()
+    except (ValueError, UnsupportedAlgorithm):
+        raise InputError(
+            "its key cannot be read; for ML-DSA, upgrade the Python package cryptography", path
+        ) from None
     return certificate
 
 

@@ -1,50 +1,62 @@
 """A private key in a PEM file."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from asn1crypto import algos, cms, core
+from asn1crypto import pem as armor
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.serialization import pkcs7
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
-from ..errors import InputError
+from ..errors import SigningError
 from ..formats import module_signature
-from . import digests, files, tools
+from . import digests, files, schemes, tools
 
-PrivateKey = rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey
+
+class _Bare(core.SequenceOf):  # type: ignore[misc]
+    _child_spec = core.ObjectIdentifier
 
 
 @dataclass(frozen=True)
 class PemKey:
-    key: PrivateKey = field(repr=False)
+    key: PrivateKeyTypes = field(repr=False)
     certificate: x509.Certificate
 
     @staticmethod
     def load(key_path: str, certificate_path: str) -> "PemKey":
-        key, certificate = _load_key(key_path), files.load_certificate(certificate_path)
+        certificate = files.load_certificate(certificate_path)
+        key = _load_key(key_path, schemes.is_ml_dsa(certificate))
         if key.public_key() != certificate.public_key():
-            raise InputError(
+            raise SigningError(
                 f"this certificate is not for the key in {key_path}; give a matching pair",
                 certificate_path,
             )
         return PemKey(key, certificate)
 
     def sign_module(self, module: bytes, digest: str) -> bytes:
-        options = [
-            pkcs7.PKCS7Options.Binary,
-            pkcs7.PKCS7Options.DetachedSignature,
-            pkcs7.PKCS7Options.NoAttributes,  # the kernel refuses them on a module
-            pkcs7.PKCS7Options.NoCerts,
-        ]
-        signature = (
-            pkcs7.PKCS7SignatureBuilder()
-            .set_data(module)
-            .add_signer(self.certificate, self.key, digests.BY_NAME[digest]())
-            .sign(serialization.Encoding.DER, options)
-        )
-        return module_signature.append(module, signature)
+        """With no attributes, which the kernel refuses on a module, and no certificates."""
+        chosen, certificate = digests.BY_NAME[digest], schemes.parsed(self.certificate)
+        # Built from bytes, or asn1crypto would add the empty parameters that OpenSSL leaves out.
+        hash_name = algos.DigestAlgorithm.load(_Bare([chosen.oid]).dump())
+        name = {"issuer": certificate.issuer, "serial_number": certificate.serial_number}
+        signer = {
+            "version": "v1",
+            "sid": {"issuer_and_serial_number": name},
+            "digest_algorithm": hash_name,
+            "signature_algorithm": {"algorithm": schemes.signature_oid(self.certificate, chosen)},
+            "signature": schemes.sign(self.key, module, chosen),
+        }
+        content = {
+            "version": "v1",
+            "digest_algorithms": [hash_name],
+            "encap_content_info": {"content_type": "data"},
+            "signer_infos": [signer],
+        }
+        message = cms.ContentInfo({"content_type": "signed_data", "content": content})
+        return module_signature.append(module, message.dump())
 
     def sign_bzimage(self, image: bytes) -> bytes:
         key = self.key.private_bytes(
@@ -54,24 +66,37 @@ class PemKey:
         )
         with tools.workbench(image=image, certificate=files.as_pem(self.certificate)) as bench:
             if complaint := bench.run(tools.sbsign("--key", bench.secret(key))):
-                raise InputError(
+                raise SigningError(
                     f"sbsign failed ({' '.join(complaint.split())}); "
                     "use --unsigned and sign the result yourself"
                 )
             return bench.read("signed")
 
 
-def _load_key(path: str) -> PrivateKey:
+def _load_key(path: str, is_ml_dsa: bool) -> PrivateKeyTypes:
     pem = files.read(path, "key")
     passphrase = os.environb.get(tools.PIN_VARIABLE.encode()) if b"ENCRYPTED" in pem else None
     try:
-        key = serialization.load_pem_private_key(pem, passphrase)
+        if is_ml_dsa and (seed_only := _without_expanded_key(pem)):
+            return serialization.load_der_private_key(seed_only, None)
+        return serialization.load_pem_private_key(pem, passphrase)
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise InputError(
+        seed = ", and save it with `-provparam ml-dsa.output_formats=seed-only`" * is_ml_dsa
+        raise SigningError(
             f"no usable PEM private key; if it is encrypted, set {tools.PIN_VARIABLE} to its "
-            "passphrase",
+            f"passphrase{seed}",
             path,
         ) from None
-    if not isinstance(key, PrivateKey):
-        raise InputError("the kernel cannot check this kind of key; use RSA or ECDSA", path)
-    return key
+
+
+def _without_expanded_key(pem: bytes) -> bytes | None:
+    """OpenSSL stores an ML-DSA key as its seed and what that expands to. We can load the seed."""
+    with suppress(ValueError, TypeError, LookupError):
+        blocks = {label: content for label, _, content in armor.unarmor(pem, multiple=True)}
+        fields = core.Sequence.load(blocks["PRIVATE KEY"])
+        seed = core.Sequence.load(fields[2].native)[0].native
+        key = core.OctetString(core.OctetString(seed, implicit=0).dump())
+        return bytes(
+            core.Sequence(contents=fields[0].dump() + fields[1].dump() + key.dump()).dump()
+        )
+    return None

@@ -11,7 +11,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from cryptography import x509
 
-from ..errors import InputError
+from ..errors import SigningError
 from ..formats import module_signature
 from . import files, tools
 
@@ -57,7 +57,7 @@ class TokenKey:
             name, equals, value = attribute.partition("=")
             # Anything else may be the tail of a PIN, and must not be passed on.
             if not (equals and _ATTRIBUTE.fullmatch(name)) or name.lower() in given:
-                raise InputError(
+                raise SigningError(
                     "the PKCS#11 URI has an attribute that is unknown, repeated or without =; "
                     "write ; ? and & within a value as %3B %3F and %26"
                 )
@@ -89,13 +89,13 @@ class TokenKey:
             variables = {"PKCS11_MODULE_PATH": self.library} if self.library else {}
             if complaint := bench.run(command(uri), variables):
                 known = (meaning for words, meaning in _DIAGNOSES if words in complaint.lower())
-                raise InputError(f"cannot sign with the PKCS#11 key: {next(known, _NOT_FOUND)}")
+                raise SigningError(f"cannot sign with the PKCS#11 key: {next(known, _NOT_FOUND)}")
             return bench.read("signed")
 
 
 def _pin(value: str | None, source: str | None) -> bytes | None:
     if value is not None and source is not None:
-        raise InputError("the PKCS#11 URI has both pin-value and pin-source; keep pin-source")
+        raise SigningError("the PKCS#11 URI has both pin-value and pin-source; keep pin-source")
     if source is not None:
         return files.read_pin(unquote(source).removeprefix("file:"))
     if value is not None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import SigningError
 
 PIN_VARIABLE = "KBUILD_SIGN_PIN"  # the one that sign-file reads
 
@@ -63,7 +63,7 @@ def workbench(**inputs: bytes) -> Iterator[Workbench]:
 def find(program: str, purpose: str, package: str) -> str:
     if path := shutil.which(program):
         return os.path.abspath(path)
-    raise InputError(f"{purpose} needs {program}; install {package}, or use --unsigned")
+    raise SigningError(f"{purpose} needs {program}; install {package}, or use --unsigned")
 
 
 def find_sbsign() -> str:

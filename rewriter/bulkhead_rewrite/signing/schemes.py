@@ -1,0 +1,61 @@
+"""The kinds of key that the kernel can check a module with: RSA, ECDSA and ML-DSA."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+from asn1crypto import core
+from asn1crypto import x509 as asn1_x509
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
+
+from .digests import Digest
+
+if TYPE_CHECKING:  # older releases of the library lack ML-DSA
+    from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PrivateKey, MLDSA44PublicKey
+    from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+
+RSA, ECDSA = "1.2.840.113549.1.1.1", "1.2.840.10045.2.1"
+ML_DSA = tuple(f"2.16.840.1.101.3.4.3.{number}" for number in (17, 18, 19))  # 44, 65 and 87
+
+
+def parsed(certificate: x509.Certificate) -> asn1_x509.Certificate:
+    return asn1_x509.Certificate.load(certificate.public_bytes(serialization.Encoding.DER))
+
+
+def key_oid(certificate: x509.Certificate) -> str:
+    # As plain sequences, since asn1crypto turns down the key of an algorithm that it does not know.
+    key_info = core.Sequence.load(
+        parsed(certificate)["tbs_certificate"]["subject_public_key_info"].dump()
+    )
+    return str(key_info[0][0].dotted)
+
+
+def is_ml_dsa(certificate: x509.Certificate) -> bool:
+    return key_oid(certificate) in ML_DSA
+
+
+def signature_oid(certificate: x509.Certificate, digest: Digest) -> str:
+    """What the kernel wants a signer to give as its algorithm."""
+    oid = key_oid(certificate)
+    return digest.ecdsa_oid if oid == ECDSA else oid
+
+
+def sign(key: PrivateKeyTypes, data: bytes, digest: Digest) -> bytes:
+    if isinstance(key, rsa.RSAPrivateKey):
+        return key.sign(data, padding.PKCS1v15(), digest.algorithm)
+    if isinstance(key, ec.EllipticCurvePrivateKey):
+        return key.sign(data, ec.ECDSA(digest.algorithm))
+    return cast("MLDSA44PrivateKey", key).sign(data)
+
+
+def verify(certificate: x509.Certificate, signature: bytes, data: bytes, digest: Digest) -> None:
+    """Raises InvalidSignature."""
+    key = certificate.public_key()
+    if isinstance(key, rsa.RSAPublicKey):
+        key.verify(signature, data, padding.PKCS1v15(), digest.algorithm)
+    elif isinstance(key, ec.EllipticCurvePublicKey):
+        key.verify(signature, data, ec.ECDSA(digest.algorithm))
+    else:
+        cast("MLDSA44PublicKey", key).verify(signature, data)
