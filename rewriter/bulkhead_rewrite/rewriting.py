@@ -51,6 +51,7 @@ def rewrite(
     exclude: Sequence[str] = (),
     allow: StrPath | None = None,
     sign_hash: str | None = None,
+    rehash: bool = False,
 ) -> RewriteResult:
     """Remove the privileged sequences from a kernel, a module or a directory of them.
 
@@ -58,6 +59,7 @@ def rewrite(
     is refused, which the result tells, or if InputError is raised. `policy`, a file or a directory
     of them, confines the modules that it is for. With `keep_going`, a file that is refused or
     cannot be read goes into the output unchanged, as do those that match a glob of `exclude`.
+    `rehash` lets kCFI type hashes change, which is safe if the image and every module get it.
     """
     if in_place and output is not None:
         raise InputError("-o and --in-place exclude each other; give one")
@@ -79,6 +81,7 @@ def rewrite(
         known=known,
         may_fail=partial(_may_fail, exclusions, keep_going),
     )
+    settings = replace(settings, rehash=rehash)
     signer = _signer(sign_key, sign_command, sign_cert, sign_hash, unsigned)
     job = Job(settings, signer, unsigned, dry_run, keep_going, allow_list=allow_list)
     if policy is not None:

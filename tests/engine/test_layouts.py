@@ -6,7 +6,8 @@ from bulkhead_rewrite import engine
 from bulkhead_rewrite.errors import InputError
 from bulkhead_rewrite.findings import Settings
 from bulkhead_rewrite.program.load import load
-from bulkhead_rewrite.tables import Tables, orc_formats
+from bulkhead_rewrite.tables import KINDS, Tables, orc_formats
+from bulkhead_verify.check import layouts as verifiers
 from support import judge
 from support.emulator import Emulator
 from support.loader import Memory
@@ -61,6 +62,15 @@ CASES = {
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_a_layout_is_probed(build, case):
     assert layouts(build(STRING + function(CASES[case]))) == dict([case])
+
+
+def test_rewriter_and_verifier_know_the_same_layouts():
+    ours = {(k.name, each.name, each.size) for k in KINDS for each in k.layouts if k.layouts[1:]}
+    ours |= {(orc_formats.STATES, each.name, each.size) for each in orc_formats.LAYOUTS}
+    sizes = {
+        each: sum(int(field[-1]) for field in each.fields.split()) for each in verifiers.LAYOUTS
+    }
+    assert ours == {(each.table, each.name, size) for each, size in sizes.items()}
 
 
 def test_a_kernel_that_cannot_relocate_replacements_is_known_by_its_functions():

@@ -43,6 +43,7 @@ def parser() -> options.Parser:
         help="leave the files that match unchanged; may be repeated",
     )
     add("--allow", metavar="FILE", type=options.path, help="leave what this allow-list names")
+    add("--rehash", action="store_true", help="change kCFI hashes: give it for image and modules")
     add("--policy", metavar="PATH", type=options.path, help="confine modules: a file or directory")
     add_signing_options(parser)
     add("--sign-hash", metavar="NAME", help="for modules (default: that of the old signature)")
@@ -101,6 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
             exclude=arguments.exclude,
             allow=arguments.allow,
             sign_hash=arguments.sign_hash,
+            rehash=arguments.rehash,
         )
     if arguments.report is not None:
         outputs.write_document(

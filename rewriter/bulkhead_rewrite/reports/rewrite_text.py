@@ -13,7 +13,15 @@ SIGNATURE_NOTES: dict[SignatureFate, str] = {
     "removed": "Dropped the signature of {}: Secure Boot and lockdown refuse unsigned code.",
     "undecided": "A real run needs --sign-key and --sign-cert, or --unsigned, for {}.",
 }
-COSTS = {"shift": "a few instructions at most", "gate-body": "its checks, for each call"}
+COSTS = {
+    "shift": "a few instructions at most",
+    "gate-body": "its checks, for each call",
+    "paravirt": "a call for each write of CR3",
+}
+REHASHED = (
+    "kCFI type hashes changed. A call between a file that has the new ones and a file that has "
+    "the old ones traps, so rewrite the image and every module with --rehash."
+)
 
 
 def render(result: RewriteResult) -> str:
@@ -163,6 +171,7 @@ def notes(result: RewriteResult) -> list[str]:
         if fates[fate]
     ]
     lines += signing_notes(result)
+    lines += [REHASHED] * any(e.strategy == "rehash" for file in result.files for e in file.edits)
     lines += [f"--exclude {glob} matches no kernel code." for glob in result.unused_globs]
     if confined := [file.confinement for file in result.files if file.confinement]:
         lines.append(
