@@ -1,6 +1,8 @@
 """The `boot-test` command: its verdicts, its errors, and that it sees what no file shows."""
 
+import re
 import shutil
+import struct
 from dataclasses import replace
 
 import pytest
@@ -12,10 +14,12 @@ from bulkhead_verify.live import memory
 from bulkhead_verify.live.judge import Gate, StaticAudit, judge
 from bulkhead_verify.live.subject import Subject
 from bulkhead_verify.machine import Machine
+from bulkhead_verify.modules import ModuleTree
 from bulkhead_verify.unpack import unpack
 from support import byte_search, distro, installed, kbuild, small_kernel
 from support.command import boot_test, bulkhead, error_line, live
-from support.specimens import put
+from support.loader import ElfFile
+from support.specimens import CLEAN, module, put
 
 pytestmark = pytest.mark.kernel
 
@@ -63,6 +67,56 @@ def test_all_of_a_directory_is_loaded_and_a_rejected_module_fails(cloud, rewritt
 def test_a_failed_boot_is_a_finding_and_quotes_the_console(cloud):
     (only,) = boot_test(cloud.image, "--append", "rdinit=/absent", status=1)["boots"]
     assert only["memory"] is None and "Kernel panic" in only["failure"]
+
+
+def test_a_kernel_whose_tables_are_not_understood_is_still_booted(tmp_path):
+    kernel = distro.fetch("debian13-cloud")
+    vmlinux = put(tmp_path / "vmlinux", from_the_future(unpack(kernel.image.read_bytes()).elf))
+    options = ("--modules", kernel.modules, "--load", "tun", "--no-workload")
+    report = boot_test(vmlinux, *options, "--append", "printk.time=later", status=1)
+    (only,), gaps = report["boots"], "\n".join(report["gaps"])
+    assert ".orc_unwind" in gaps and "kallsyms" in gaps and "modules were audited alone" in gaps
+    assert only["failure"] is None and only["modules"][0]["outcome"] == "passed"
+    assert any("printk.time" in line for line in only["complaints"]) and only["warnings"] == []
+    # The guest can still read its own kallsyms.
+    assert any(f["symbol"].startswith("native_write_cr0+") for f in live(only, area="image"))
+
+
+def from_the_future(elf: bytes) -> bytes:
+    """With another ORC format by its header, and two tokens of kallsyms in each other's place."""
+    data, file = bytearray(elf), ElfFile(elf)
+    data[file.section(".orc_header").offset] ^= 1
+    digits = b"".join(b"%d\0" % digit for digit in range(10))
+    # The table's index is the only place where ten offsets rise in steps of two just after them.
+    for found in re.finditer(digits, elf):
+        for first in range(48 * 2, 48 * 16):
+            index = elf.find(
+                struct.pack("<10H", *range(first, first + 20, 2)), found.end(), found.end() + 2048
+            )
+            if index >= 0:
+                data[found.start() : found.start() + 4] = b"1\x000\0"
+                struct.pack_into("<2H", data, index, first + 2, first)
+                return bytes(data)
+    raise AssertionError("there is no kallsyms")
+
+
+@pytest.mark.accept
+@pytest.mark.parametrize("name", ["5.10-rt", "6.18-cloud", "newest"])
+def test_no_step_of_the_workload_is_left_out(name):
+    kernel = distro.fetch(name)
+    options = ("--modules", kernel.modules, "--load", "loop,ext4")
+    (only,) = boot_test(kernel.image, *options, status=1)["boots"]
+    assert only["failure"] is None
+    assert [step for step in only["workload"] if step["outcome"] != "passed"] == []
+
+
+def test_an_algorithm_that_is_wanted_by_its_alias_is_loaded_first(tmp_path):
+    wants = '.asciz "softdep=pre: crypto-crc32c"'
+    put(tmp_path / "usr/lib/modules/x/ext4.ko", module(CLEAN, extra=wants))
+    put(tmp_path / "usr/lib/modules/x/crc32c_generic.ko", module(CLEAN))
+    put(tmp_path / "usr/lib/modules/x/modules.builtin", b"kernel/drivers/block/loop.ko\n")
+    modules = ModuleTree(tmp_path).with_dependencies(["loop", "ext4"], soft=True)
+    assert [each.name for each in modules] == ["crc32c_generic", "ext4"]
 
 
 def test_bad_input_gets_one_line(cloud, tmp_path):

@@ -42,12 +42,18 @@ class Outcome:
         ]
 
 
+def modules_in(tree: ModuleTree) -> list[str]:
+    """`MODULES`, less the algorithms that this kernel has renamed or made into libraries."""
+    known = tree.paths.keys() | tree.built_in
+    return [name for name in MODULES if name in known or name not in ALGORITHMS]
+
+
 def exercise(
     image: Path, tree: ModuleTree, machine: Machine, modules: Sequence[str], steps=STEPS
 ) -> Outcome:
     """Boot, run steps that must succeed, then try to load each of `modules`."""
     initramfs = Initramfs()
-    initramfs.add_modules(tree, [*MODULES, *modules])
+    initramfs.add_modules(tree, [*modules_in(tree), *modules])
     initramfs.add_file("/nftables", Path(__file__).with_name("nftables.sh").read_bytes())
     for name in PROGRAMS:
         initramfs.add_program(host.program(name))
@@ -55,7 +61,7 @@ def exercise(
     with boot(image, initramfs, machine) as guest:
         assert int(guest.check("nproc")) == machine.cpus
         assert has_kaslr(guest)
-        guest.check(f"load {' '.join(MODULES)}")
+        guest.check(f"load {' '.join(modules_in(tree))}")
         for step in steps:
             guest.check(step)
         loaded = frozenset(name for name in modules if guest.run(f"load {name}").status == 0)

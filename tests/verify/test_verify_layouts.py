@@ -147,7 +147,8 @@ def warning(layout):
 
 def two_faults(source):
     """In an image, sorted, with two handlers that lie at fixed addresses."""
-    rows = ".long .La - ., .Lc - ., ex_handler_uaccess - .; .long .Lb - ., .Lc - ., ex_handler_fault - ."
+    rows = ".long .La - ., .Lc - ., ex_handler_uaccess - .;"
+    rows += ".long .Lb - ., .Lc - ., ex_handler_fault - ."
     handlers = function("", "ex_handler_uaccess") + function("", "ex_handler_fault")
     code = function(f".La: {source}; .Lb: mov (%rsi), %edx; .Lc:")
     return handlers + code + entry("__ex_table", rows)
@@ -166,7 +167,9 @@ def relocated(layout):
 
 def in_kexec(load, after=".long 0x300f"):
     code = f"__relocate_kernel_start: {load}; mov %rax, %cr3; ret; __relocate_kernel_end:"
-    return f'{function("")} .org 0x40, 0xcc; .section .data.kexec, "awx"; .long 0x300f; {code} {after}'
+    return (
+        f'{function("")} .org 0x40, 0xcc; .section .data.kexec, "awx"; .long 0x300f; {code} {after}'
+    )
 
 
 def with_call_site(replacement):

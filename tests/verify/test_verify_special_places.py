@@ -41,6 +41,13 @@ def test_the_direction_flag_is_never_dead(verify):
     assert status == 1 and "the flags differ in DF" in report
 
 
+@pytest.mark.parametrize(("state", "status"), [("orc_undefined", 0), ("orc_state 0, 0x400", 1)])
+def test_nothing_is_pushed_where_the_stack_ends(verify, state, status):
+    rewrite = detour(HIDDEN, f"push %rsi; {SPLIT}; pop %rsi", before=state)
+    found, report = verify(module(rewrite.original), module(rewrite.rewritten))
+    assert (found, "uses the stack where there may be none" in report) == (status, status), report
+
+
 def gated(before, section):
     head = f'.section {section}, "ax"'
     return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -91,21 +92,32 @@ def _audit(files: list[Path], arguments: argparse.Namespace) -> StaticAudit:
     from .. import auditing, gates
 
     kernel, *modules = files
+    gaps = []
     with terminal.progress_bar("Auditing") as progress:
-        result = auditing.audit(
+        audit = partial(
+            auditing.audit,
             *files,
             profiles=options.profiles(arguments),
-            kernel=kernel if modules else None,
             builtin_allow=not arguments.no_builtin_allow,
             jobs=arguments.jobs,
             progress=progress,
         )
+        try:
+            result = audit(kernel=kernel if modules else None)
+        except InputError:
+            if not modules:
+                raise
+            # An image that the audit does not understand can still be booted.
+            result = audit()
+            if not any(file.scan.gaps for file in result.files if Path(file.path) == kernel):
+                raise
+            gaps.append(f"{kernel}: its exports are unknown, so the modules were audited alone")
     if result.errors:
         raise InputError(result.errors[0].reason, result.errors[0].path)
     return StaticAudit(
         result.profiles,
         result.builtin_allow,
         {Path(file.path): [f.as_json() for f in file.scan.findings] for file in result.files},
-        tuple(f"{gap.path}: {gap.reason}" for gap in result.skipped),
+        (*(f"{gap.path}: {gap.reason}" for gap in result.skipped), *gaps),
         tuple(Gate(stub.code, stub.instruction) for stub in gates.stubs().values()),
     )

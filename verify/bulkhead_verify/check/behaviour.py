@@ -116,6 +116,8 @@ class Behaviour:
         problem = first_difference(old, new, self._dead_flags) or self._unwinding_difference(
             old, new
         )
+        if self._old.unwind.ends_the_stack(scenario.entry) and _pushes(new) and not _pushes(old):
+            problem = problem or "the rewritten code uses the stack where there may be none"
         if problem:
             raise _Mismatch(_circumstances(scenario) + problem)
         self._ran_in_old.update(old.fetched)
@@ -215,6 +217,11 @@ class Behaviour:
 
 class _Mismatch(Exception):
     pass
+
+
+def _pushes(trace: Trace) -> bool:
+    instructions = (fetched.instruction for fetched in trace.fetched.values())
+    return any(i and i.mnemonic in ("push", "pushfq", "call") for i in instructions)
 
 
 def _msr_writes(trace: Trace) -> set[tuple[int, int]]:

@@ -70,7 +70,7 @@ def _fits_bugs(program: Program, layout: Layout, columns: Columns) -> bool:
         return True
     # Where every entry is a BUG(), a line number can pass for flags.
     homes = [program.segment_at(at) for at in columns["format"].tolist()]
-    return all(home and home.section.name != layouts.BUGS for home in homes) and not all(
+    return all(home and home.section.name != layouts.BUGS for home in homes) and not any(
         _SOURCE_FILE.match(program.read(at, 4096)) for at in columns["format"].tolist()
     )
 

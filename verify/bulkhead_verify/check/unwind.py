@@ -64,6 +64,10 @@ class Unwind:
         base = bases.get(self.at(address).bits & 0xF)
         return len(self.addresses) > 0 and base not in ("rsp", "rbp")
 
+    def ends_the_stack(self, address: int) -> bool:
+        """By a hint in the source, as where rsp is the user's or has yet to be set."""
+        return self.at(address).bits & 0xF == 0 and self.at(address) != Orc()
+
     def states_at(self, addresses: Addresses) -> Addresses:
         return self._states[self.addresses.searchsorted(addresses, "right")]
 

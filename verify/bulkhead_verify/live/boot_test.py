@@ -83,4 +83,4 @@ def _boot_once(
     except (LostGuest, StepFailed) as error:
         failure = str(error)
     warnings = tuple(filter(_WARN.match, complaints))
-    return Boot(tuple(modules), tuple(steps), warnings, audit, failure, monitor)
+    return Boot(tuple(modules), tuple(steps), warnings, audit, failure, monitor, tuple(complaints))

@@ -93,6 +93,7 @@ class Boot:
     """None if the guest was lost first."""
     failure: str | None
     monitor: MonitorStatus | None = None
+    complaints: tuple[str, ...] = ()
 
     @property
     def has_failed(self) -> bool:
