@@ -8,6 +8,13 @@ from survey import checks, matrix, stages
 pytestmark = pytest.mark.kernel
 
 
+@pytest.mark.parametrize("name", ["debian13", "newest"])
+def test_todays_kernels_boot_rewritten(name, tmp_path):
+    outcome = stages.survey(releases.find(name), tmp_path)
+    print(matrix.render([outcome]))
+    assert outcome.failures == [] and outcome.passed
+
+
 @pytest.mark.accept
 def test_a_rewritten_image_passes_and_its_original_does_not(tmp_path):
     build = releases.find("6.1-cloud")
