@@ -28,7 +28,7 @@ def live(area="image", kind="intended", predicted=True):
 
 def booted(findings=(), slide="0x200000", kprobe="passed", lacks=(), **fields):
     boot = {"modules": [], "workload": [{"name": "kprobe", "outcome": kprobe, "detail": "why"}]}
-    boot |= {"warnings": [], "failure": None, "memory": {"slide": slide, "findings": findings}}
+    boot |= {"complaints": [], "failure": None, "memory": {"slide": slide, "findings": findings}}
     facts = {"lacks": lacks}
     return Record(0, json.dumps({"boots": [boot | fields]}), "", 0, facts=facts)
 
@@ -115,9 +115,9 @@ def test_a_failure_is_tried_again_and_from_the_start_after_an_edit(world, tmp_pa
 
 
 def test_the_original_boots_only_to_account_for_a_warning(world, tmp_path):
-    world.results["boot"] = booted(warnings=[WARNING])
+    world.results["boot"] = booted(complaints=[WARNING])
     assert stages.survey(BUILD, tmp_path).failures == [f"original: new warning: {WARNING}"]
-    world.results["boot_original"] = booted(warnings=[WARNING.replace("PID: 7", "PID: 8")])
+    world.results["boot_original"] = booted(complaints=[WARNING.replace("PID: 7", "PID: 8")])
     outcome = stages.survey(BUILD, tmp_path)
     assert outcome.passed and outcome.ran == ["original"]
     (tmp_path / "9.9/original.json").unlink()

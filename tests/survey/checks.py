@@ -110,4 +110,4 @@ def _has_cause(step: dict, missing: list[str]) -> bool:
 
 
 def _log(report: dict) -> KernelLog:
-    return KernelLog(tuple(Message(KERN_WARNING, text) for text in report["warnings"]))
+    return KernelLog(tuple(Message(KERN_WARNING, text) for text in report["complaints"]))

@@ -88,7 +88,7 @@ class Stages:
             return self.outcome
         boot = partial(self.boot, self.image, self.modules)
         booted = self._stage("boot", boot, checks.boot, after=["rewrite", "modules"])
-        if booted and checks.boot_of(booted)["warnings"]:
+        if booted and checks.boot_of(booted)["complaints"]:
             self.outcome.problems["original"] = ["not booted yet, and its rewrite warned"]
             self._stage("original", self.boot_original, partial(checks.new_warnings, booted))
         return self.outcome
