@@ -1,6 +1,7 @@
 """Small kernels built from Debian's sources, for the tests that need a build tree."""
 
 import hashlib
+import re
 import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from support.cache import BUILD, filled, locked
 from support.process import run
 
 CONFIGS = Path(__file__).with_name("small_kernels")
+KASLR_LIST = "arch/x86/boot/compressed/vmlinux.relocs"
+LINKED = (KASLR_LIST, "vmlinux.unstripped", "vmlinux")  # those that a tree has
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,16 @@ class SmallKernel:
 
     @contextmanager
     def build_tree(self):
-        """The build's output directory for the caller alone, its vmlinux as the linker left it.
+        """The build's output directory for the caller alone, its kernel as the linker left it.
 
         A copy would not do: Kbuild rebuilds everything in a tree that has moved.
         """
         tree = self.headers()
         with locked(tree / "in-use"):
-            shutil.copy(tree / "vmlinux.pristine", tree / "vmlinux")
+            for file in (tree / name for name in LINKED if _has(tree / name)):
+                if not (pristine := file.with_name(f"{file.name}.pristine")).exists():
+                    shutil.copy(file, pristine)
+                shutil.copy(pristine, file)
             yield tree
 
     @property
@@ -77,12 +83,23 @@ class SmallKernel:
         self.make(tree, "olddefconfig")
         # Kconfig drops an option without a word when its dependencies are not met.
         lines = (line for path in self._fragments for line in path.read_text().splitlines())
-        wanted = {line for line in lines if line.startswith("CONFIG_")}
+        last = {
+            match[1]: line for line in lines if (match := re.match(r"(?:# )?(CONFIG_\w+)", line))
+        }
+        wanted = {line for line in last.values() if line.startswith("CONFIG_")}
         if dropped := wanted - set(config.read_text().splitlines()):
             raise RuntimeError(f"{self.series}: Kconfig dropped {', '.join(sorted(dropped))}")
+        self._build(tree)
+
+    def _build(self, tree: Path) -> None:
         self.make(tree, "bzImage", "modules")
         shutil.copy(tree / "arch/x86/boot/bzImage", tree / "bzImage.pristine")
         shutil.copy(tree / "vmlinux", tree / "vmlinux.pristine")
+
+
+def _has(file: Path) -> bool:
+    """A test that was stopped may have left only the copy."""
+    return file.exists() or file.with_name(f"{file.name}.pristine").exists()
 
 
 def _source(series: str) -> Path:

@@ -1,7 +1,7 @@
 """Which fields of an image move with the KASLR slide.
 
-A bzImage carries them as a list after the ELF file. A vmlinux in a build tree carries ordinary
-relocations, from which arch/x86/tools/relocs.c derives that list.
+A bzImage carries them as a list after the ELF file. A kernel fresh from the linker carries ordinary
+relocations, from which arch/x86/tools/relocs.c derives that list. Newer builds then strip them.
 """
 
 import re
@@ -15,6 +15,13 @@ from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Elf, Section
 from .fixups import Fixups
+from .symbols import Symbols
+
+UNKNOWN_RELOCATIONS = (
+    "it is built for KASLR, but its relocations were stripped, so what a slide changes is unknown; "
+    "use its bzImage or vmlinux.unstripped, or link it again with `make vmlinux cmd_strip_relocs=` "
+    "as docs/build-trees.md shows"
+)
 
 # Size and direction of the three parts of the list, in file order. Kernels without zero-based
 # per-CPU symbols (6.15 on) have no middle part.
@@ -23,6 +30,8 @@ PARTS = ((8, +1), (4, -1), (4, +1))
 # Symbols in the per-CPU section that nevertheless hold a kernel address.
 _NOT_PER_CPU = re.compile(r"__init_begin$|__per_cpu_load$|init_per_cpu_")
 _KERNEL_MAP = -(1 << 31)
+# The kernel's own page table maps 512 MiB, or with KASLR the whole GiB that it may slide in.
+_KERNEL_PAGE_TABLE, _FIRST_ENTRY_FOR_KASLR = "level2_kernel_pgt", 256 * 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +73,18 @@ def read_list(file: Elf) -> KaslrList | None:
     ends = [*starts[1:], len(words)]
     parts = {shape: words[a + 1 : b] for shape, a, b in zip(shapes, starts, ends, strict=True)}
     return KaslrList(tail[: len(tail) % 4 + 4 * starts[0]], parts)
+
+
+def is_built_to_slide(file: Elf, symbols: Symbols) -> bool:
+    """Link-time optimisation may inline the function, but it leaves the page table alone."""
+    for table in symbols.addresses_of(_KERNEL_PAGE_TABLE):
+        for section in file.sections:
+            offset = table + _FIRST_ENTRY_FOR_KASLR - section.address
+            if 0 <= offset < section.stored_size and any(
+                file.content(section)[offset : offset + 8]
+            ):
+                return True
+    return bool(symbols.addresses_of("kaslr_get_random_long"))
 
 
 def derive_slides(file: Elf, fixups: Fixups) -> Fixups:

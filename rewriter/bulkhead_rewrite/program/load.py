@@ -106,7 +106,9 @@ def _load_image(file: Elf) -> Program:
         fixups = kaslr_list.fixups([section for section in sections if section.is_code])
     else:
         fixups = kaslr.derive_slides(file, fixups)
-    gaps = (NO_SYMBOLS,) * (not len(symbols)) + (NO_KASLR,) * (not (kaslr_list or has_relocations))
+    gaps: tuple[str, ...] = (NO_SYMBOLS,) * (not len(symbols))
+    if not (kaslr_list or has_relocations):
+        gaps += (kaslr.UNKNOWN_RELOCATIONS if kaslr.is_built_to_slide(file, symbols) else NO_KASLR,)
     # Later kernels have one table of exports, and flags that say which are for GPL modules.
     expected = EXPORT_TABLES[:1] if file.find("__kflagstab") else EXPORT_TABLES
     gaps += tuple(NO_EXPORTS.format(name) for name in expected if not file.find(name))
