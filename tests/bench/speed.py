@@ -15,6 +15,11 @@ from support.process import run
 SLOW_ROUNDS = min(ROUNDS, 3)
 SHF_EXECINSTR = 4
 OURS = "bulkhead-rewrite audit"
+# The settings of the kernel's scripts/xz_wrap.sh and scripts/Makefile.lib.
+PACKERS = {
+    "6.1": "xz -T1 --check=crc32 --x86 --lzma2=dict=32MiB",
+    "debian13": "zstd -22 --ultra",
+}
 
 
 def audit(*words) -> str:
@@ -82,14 +87,24 @@ def rewrite_image(scratch: Path) -> list[Target]:
 
 
 def rewrite_bzimage(scratch: Path) -> list[Target]:
-    image, payload = distro.fetch("6.1").image, scratch / "payload.xz"
-    payload.write_bytes(byte_search.bzimage_payload(image.read_bytes()))
-    unpack = f"{line('xz', '-dc', '--single-stream', payload)} >vmlinux"
-    # The settings of the kernel's scripts/xz_wrap.sh.
-    pack = "xz -T1 --check=crc32 --x86 --lzma2=dict=32MiB vmlinux"
-    commands = {"rewrite the bzImage": rewrite(image), "unpack and pack": f"{unpack} && {pack}"}
-    ours, xz = race(scratch, commands, SLOW_ROUNDS)
-    return [Target("rewrite a bzImage / unpack and pack", ours.seconds / xz.seconds, 1.3)]
+    return [target for name in PACKERS for target in _rewrite_bzimage(scratch, name)]
+
+
+def _rewrite_bzimage(scratch: Path, name: str) -> list[Target]:
+    image, stream = distro.fetch(name).image, scratch / "stream"
+    stream.write_bytes(byte_search.bzimage_payload(image.read_bytes())[:-4])
+    pack, size = PACKERS[name], image.stat().st_size
+    unpack = line(pack.split()[0], "-dc", stream)
+    commands = {
+        f"rewrite the {name} bzImage": f"{rewrite(image)} >/dev/null && stat -c %s out",
+        "unpack and pack": f"{unpack} >vmlinux && {pack} <vmlinux >out",
+    }
+    ours, theirs = race(scratch, commands, SLOW_ROUNDS)
+    ratio = ours.cpu_seconds / theirs.cpu_seconds
+    return [
+        Target(f"rewrite the {name} bzImage / unpack and pack", ratio, 1.3),
+        Target(f"growth of the {name} bzImage", 100 * (int(ours.output) - size) / size, 2, "%"),
+    ]
 
 
 def rewrite_tree(scratch: Path) -> list[Target]:

@@ -19,6 +19,7 @@ class Timing:
     seconds: float
     peak_mb: float  # of the largest process
     output: str
+    cpu_seconds: float
 
 
 def line(*words) -> str:
@@ -32,14 +33,24 @@ def race(scratch: Path, commands: dict[str, str], rounds: int = ROUNDS) -> list[
     """
     runs = [[_once(scratch, command) for command in commands.values()] for _ in range(rounds)]
     timings = [
-        Timing(median(t.seconds for t in each), max(t.peak_mb for t in each), each[0].output)
+        Timing(
+            median(t.seconds for t in each),
+            max(t.peak_mb for t in each),
+            each[0].output,
+            median(t.cpu_seconds for t in each),
+        )
         for each in zip(*runs, strict=True)
     ]
     rows = [
-        (name, f"{timing.seconds:.2f} s", f"{timing.peak_mb:,.0f} MB")
+        (
+            name,
+            f"{timing.seconds:.2f} s",
+            f"{timing.cpu_seconds:.2f} s",
+            f"{timing.peak_mb:,.0f} MB",
+        )
         for name, timing in zip(commands, timings, strict=True)
     ]
-    print(render(("Command", f"Median of {rounds}", "Peak memory"), rows), flush=True)
+    print(render(("Command", f"Median of {rounds}", "CPU time", "Peak memory"), rows), flush=True)
     return timings
 
 
@@ -49,11 +60,23 @@ def _once(scratch: Path, command: str) -> Timing:
     directory.mkdir()
     os.sync()  # or one command would pay for writing out what the last one left
     # A child of ours would inherit our own peak, so a small process stands between.
-    words = ["/usr/bin/time", "-qf", "%M", "-o", peak, "bash", "-o", "pipefail", "-c", command]
+    words = [
+        "/usr/bin/time",
+        "-qf",
+        "%M %U %S",
+        "-o",
+        peak,
+        "bash",
+        "-o",
+        "pipefail",
+        "-c",
+        command,
+    ]
     with output.open("w") as stdout:
         start = time.perf_counter()
         done = subprocess.run(words, cwd=directory, stdout=stdout, stderr=subprocess.PIPE)
         seconds = time.perf_counter() - start
     if done.returncode not in (0, 1) or (done.returncode and done.stderr):
         raise RuntimeError(f"{command} exited with {done.returncode}\n{done.stderr.decode()}")
-    return Timing(seconds, int(peak.read_text()) * 1024 / 1e6, output.read_text(errors="replace"))
+    kib, user, system = map(float, peak.read_text().split())
+    return Timing(seconds, kib * 1024 / 1e6, output.read_text(errors="replace"), user + system)
