@@ -1,12 +1,14 @@
 """The strict profile, which has about twenty times the findings."""
 
 import json
-import re
 
 import pytest
 
+from bulkhead_verify.guest import boot
+from bulkhead_verify.initramfs import Initramfs
+from bulkhead_verify.machine import Machine
 from support import distro, installed
-from support.command import audit, error_line
+from support.command import audit
 
 pytestmark = pytest.mark.kernel
 
@@ -33,9 +35,10 @@ def test_modules_come_out_clean(name, part, tmp_path):
 
 
 @pytest.mark.accept
-def test_a_stock_image_without_room_is_refused_with_the_way_out(tmp_path):
-    image = distro.fetch("cloud").image
-    line = error_line("rewrite", image, "-o", tmp_path / "out", *STRICT, *installed.REWRITE_FLAGS)
-    print(line)
-    assert re.search(r"\d+ bytes too long", line) and "make bzImage" in line
-    assert not (tmp_path / "out").exists()
+def test_a_stock_image_grows_to_hold_the_edits_and_boots(tmp_path):
+    original = distro.fetch("cloud").image
+    image = installed.rewrite(original, tmp_path / "out", *STRICT)
+    assert image.stat().st_size > original.stat().st_size
+    audit(image, *STRICT, status=0)
+    with boot(image, Initramfs(), Machine()) as guest:
+        guest.check("/smoke/processes")

@@ -1,4 +1,4 @@
-"""The few fields of an EFI stub's PE header that an edit to the image invalidates."""
+"""The fields of an EFI stub's PE header that an edit to the image invalidates."""
 
 import struct
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ SIZE_OF_IMAGE, CHECKSUM, DIRECTORY_COUNT, DIRECTORIES = 56, 64, 108, 112
 # Offsets within a section header.
 VIRTUAL_SIZE, VIRTUAL_ADDRESS, RAW_SIZE, RAW_OFFSET = 8, 12, 16, 20
 # A record of .compat, which names the entry point for 32-bit firmware: type, length and machine.
-COMPAT_I386 = b"\x01\x08\x4c\x01"
+COMPAT_I386, COMPAT_RECORD_SIZE = b"\x01\x08\x4c\x01", 8
 
 _PLACE = (VIRTUAL_ADDRESS, RAW_SIZE, RAW_OFFSET)
 _DAMAGED = "the bzImage's PE header is damaged; fetch or build it again"
@@ -44,6 +44,13 @@ def stored_sections(head: bytes) -> list[tuple[str, range]]:
         (name.partition(b"\0")[0].decode("latin-1"), range(offset, offset + min(size, stored)))
         for name, size, stored, offset in headers
     ]
+
+
+def _compat_section(image: bytes) -> range | None:
+    stored = dict(stored_sections(image[:HEADERS_SIZE])).get(".compat")
+    if stored and stored.start + COMPAT_RECORD_SIZE >= len(image):
+        raise InputError(_DAMAGED)
+    return stored
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,8 @@ class PeHeader:
     def entry_points(self, image: bytes) -> dict[int, int]:
         """The fields that hold one, each with the width of the code there."""
         fields = {self.optional + ENTRY_POINT: 64}
-        for name, stored in stored_sections(image[:HEADERS_SIZE]):
-            if name == ".compat" and image.startswith(COMPAT_I386, stored.start):
-                fields[stored.start + len(COMPAT_I386)] = 32
+        if (compat := _compat_section(image)) and image.startswith(COMPAT_I386, compat.start):
+            fields[compat.start + len(COMPAT_I386)] = 32
         return fields
 
     def obstacle_to_growth(self, image: bytes, payload: range) -> str | None:
@@ -103,9 +109,9 @@ class PeHeader:
         for entry in range(self.optional + DIRECTORIES, self.sections.start, EXTENT.size):
             if entry != self.certificate_entry and u32(image, entry) >= payload.start:
                 return "its PE header points at a table behind the payload"
-        for name, stored in stored_sections(image[:HEADERS_SIZE]):
-            records = image[stored.start : stored.stop] if name == ".compat" else b""
-            if (records[8:] if records.startswith(COMPAT_I386) else records)[:1].strip(b"\0"):
+        if compat := _compat_section(image):
+            known = COMPAT_RECORD_SIZE * image.startswith(COMPAT_I386, compat.start)
+            if image[compat.start + known]:
                 return "its .compat section has a record of an unknown kind"
         return None
 
