@@ -132,8 +132,8 @@ def test_a_check_that_moved_badly_is_rejected(verify, kind):
 def test_an_unchecked_call_may_not_come_to_look_checked(verify):
     def rewritten(gap):
         loads = "mov $1, %r10d; mov $2, %eax"
-        others = preamble("g", OTHER).replace("listed .cfi_sites;", "")
-        others += function("", "__x86_indirect_thunk_r11")
+        others = function("", "__x86_indirect_thunk_r11")
+        others += preamble("g", OTHER).replace("listed .cfi_sites;", "")
         return detour(f"{loads}; {CALL}", f"{loads}; .nops {gap}; {CALL}", others=others)
 
     status, report = verify(module(rewritten(2).original), module(rewritten(2).rewritten))

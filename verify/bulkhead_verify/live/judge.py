@@ -40,9 +40,10 @@ class StaticAudit:
 def judge(guest: Guest, subject: Subject, memory: Memory, static: StaticAudit) -> LiveAudit:
     places, predictions = Places(guest, subject, memory), _by_place(subject, static)
     located = [(found, places.of(found)) for found in memory.search(patterns_of(static.profiles))]
-    places.fetch_image_symbols(
-        [found.address for found, at in located if at.area == "image" and at not in predictions]
-    )
+    unnamed = [
+        found for found, at in located if at.area == "image" and not _is_named(predictions.get(at))
+    ]
+    places.fetch_image_symbols([found.address for found in unnamed])
     findings = [_finding(found, at, predictions.get(at), places, static) for found, at in located]
     protected = None
     if subject.monitor and memory.survey:
@@ -91,7 +92,7 @@ def _finding(
         symbol, kind = prediction["symbol"], prediction["kind"]
         if (prediction["status"], prediction["pattern"]) == ("allowed", found.pattern):
             reason = prediction["reason"]
-    elif nearest := places.symbol_before(found, at):
+    if not _is_named(prediction) and (nearest := places.symbol_before(found, at)):
         start, name = nearest
         symbol = f"{name}+{found.address - start:#x}"
         if at.area != "real-mode":  # which mixes three modes
@@ -112,6 +113,11 @@ def _finding(
         reason=reason,
         gate="standalone" if in_gate else None,
     )
+
+
+def _is_named(prediction: Prediction | None) -> bool:
+    """Without symbols, the audit can only give a section and an offset."""
+    return prediction is not None and not (prediction["symbol"] or ".").startswith(".")
 
 
 def _is_in(gate: Gate, found: Sequence) -> bool:
