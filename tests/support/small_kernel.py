@@ -15,6 +15,10 @@ CONFIGS = Path(__file__).with_name("small_kernels")
 KASLR_LIST = "arch/x86/boot/compressed/vmlinux.relocs"
 LINKED = (KASLR_LIST, "vmlinux.unstripped", "vmlinux")  # those that a tree has
 
+# With ThinLTO some functions have no kCFI preamble. 6.12 zeroes their hashes all the same, which
+# overwrites the function before, so it does not boot even unrewritten. Later kernels look first.
+_POISON_ONLY_HASHES = r"s/poison_hash(addr + 1);/if (decode_preamble_hash(addr)) &/"
+
 
 @dataclass(frozen=True)
 class SmallKernel:
@@ -118,10 +122,9 @@ def _with_built_in(series: str, file: Path) -> Path:
 
     def link(tree):
         run("cp", "-al", f"{_source(series)}/.", tree)
-        makefile = tree / "drivers/misc/Makefile"
-        rules = makefile.read_text()
-        makefile.unlink()  # the other source shares it
-        makefile.write_text(f"{rules}obj-y += {file.stem}.o\n")
+        # `sed -i` writes a new file, so the source that shares the old one stays as it is.
+        run("sed", "-i", f"$ a obj-y += {file.stem}.o", tree / "drivers/misc/Makefile")
+        run("sed", "-i", _POISON_ONLY_HASHES, tree / "arch/x86/kernel/alternative.c")
 
     tree = filled(BUILD / "small-kernel" / f"source-{series}-{file.stem}", link)
     shutil.copy(file, tree / "drivers/misc")
