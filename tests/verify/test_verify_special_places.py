@@ -131,8 +131,10 @@ def test_an_instruction_is_allowed_by_what_its_code_does(verify, source, may_sta
     assert ("1  intended and on the allow-list" in verify(data, data)[1]) == may_stay
 
 
-@pytest.mark.parametrize(("name", "status"), [("__pi_other", 0), ("__pi___enc_copy", 1)])
-def test_copied_code_is_known_under_the_prefix_of_start_up_code(verify, name, status):
+@pytest.mark.parametrize(
+    ("name", "status"), [("__pi_other", 0), ("__pi___enc_copy", 1), ("__enc_copy.llvm.1", 1)]
+)
+def test_copied_code_is_known_under_a_prefix_or_a_suffix(verify, name, status):
     rewrite = detour(HIDDEN, SPLIT, before=f"{name}:", build=boot_image)
     found, report = verify(boot_image(rewrite.original), boot_image(rewrite.rewritten))
     assert (found, "none of it may move" in report) == (status, status), report

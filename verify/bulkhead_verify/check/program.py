@@ -135,8 +135,8 @@ class Program:
         segment = self.segment_at(address)
         floor = segment.start if segment else address
         names = self.symbols.names_at(self.symbols.start_before(address, floor))
-        # Start-up code is linked under a prefix.
-        return names + [name.removeprefix("__pi_") for name in names if name.startswith("__pi_")]
+        # Start-up code is linked under a prefix, and LTO gives a local function a suffix.
+        return names + [name.removeprefix("__pi_").partition(".llvm.")[0] for name in names]
 
     def name(self, address: int) -> str:
         """As `function+0x1c`, or by section where no symbol helps."""

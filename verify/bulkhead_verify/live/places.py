@@ -22,7 +22,12 @@ Area = Literal["image", "module", "real-mode", "other"]
 Symbol = tuple[int, str]
 
 REAL_MODE_BLOB = "real_mode_blob"
-_STRETCH_BITS = 16
+# Prints the last symbol at or before each address. The letter makes awk compare them as text.
+_NEAREST_SYMBOLS = """# look symbols up in /proc/kallsyms
+awk 'BEGIN {{ count = split("{addresses}", wanted); n = 1 }}
+    {{ while ("x" $1 > wanted[n] || NF > 3) {{ print last; if (++n > count) exit }} last = $0 }}
+    END {{ if (n <= count) print last }}' /proc/kallsyms
+"""
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Places:
         self._guest, self._subject, self._memory = guest, subject, memory
         self._modules = {module.name: module for module in subject.modules}
         self._layouts: dict[str, list[tuple[int, Section]]] = {}
-        self._stretches: dict[int, list[Symbol]] = {}
+        self._image_symbols: list[Symbol] = []
         text = _symbols(guest.run("grep -m 1 ' _stext$' /proc/kallsyms").output)
         if not text or not text[0][0]:
             raise BadInput(
@@ -70,7 +75,7 @@ class Places:
             return own[0] + self.slide, own[1]
         if place.area == "image":
             fallback = self._subject.linked.start + self.slide, "_stext"
-            return _last_before(self._image_symbols_near(address), address) or fallback
+            return _last_before(self._image_symbols, address) or fallback
         symbol = _last_before(self._generated_symbols, address)
         floor = _last_before(self._allocations, address)
         return symbol if symbol and floor and symbol[0] >= floor[0] else None
@@ -134,29 +139,11 @@ class Places:
         return _symbols(self._guest.run(r"grep -E '\[(bpf|__builtin__.*)\]' /proc/kallsyms").output)
 
     def fetch_image_symbols(self, addresses: Many[int]) -> None:
-        """For an image whose own cannot be read, get those within 64 KiB below any address.
-
-        All of them would clog the serial line.
-        """
-        if not addresses or self._subject.symbols:
-            return
-        stretches = {(address >> _STRETCH_BITS) - back for address in addresses for back in (0, 1)}
-        if wanted := stretches - self._stretches.keys():
-            # Under emulation, a long regular expression takes ten times as long as this.
-            prefixes = " ".join(f"{stretch:x}" for stretch in wanted)
-            script = (
-                "# read /proc/kallsyms\n"
-                f'awk \'BEGIN {{ split("{prefixes}", list); for (n in list) wanted[list[n]] }} '
-                "NF > 3 { exit } substr($0, 1, 12) in wanted' /proc/kallsyms"
-            )
-            self._stretches |= {stretch: [] for stretch in wanted}
-            for symbol in _symbols(self._guest.check(script)):
-                self._stretches[symbol[0] >> _STRETCH_BITS].append(symbol)
-
-    def _image_symbols_near(self, address: int) -> list[Symbol]:
-        self.fetch_image_symbols([address])
-        stretch = address >> _STRETCH_BITS
-        return self._stretches[stretch - 1] + self._stretches[stretch]
+        """For an image whose own cannot be read. All of them would clog the serial line."""
+        if addresses and not self._subject.symbols:
+            listed = " ".join(f"x{address:016x}" for address in sorted(addresses))
+            script = _NEAREST_SYMBOLS.format(addresses=listed)
+            self._image_symbols = _symbols(self._guest.check(script))
 
 
 def section_addresses(guest: Guest, module: str) -> dict[str, int]:
