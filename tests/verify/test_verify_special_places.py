@@ -14,6 +14,8 @@ READS_THE_CARRY = {
     "jz 1f; not %rsi; 1: xor %esi, %esi": False,
     "jmp 1f; adc $0, %rsi; 1: mov %cr4, %rcx; and $64, %ecx": False,
     "1: dec %esi; jnz 1b; clc": False,
+    "setz %sil; cmovs %rdi, %rsi; cmp %rsi, %rdi": False,
+    "cmova %rdi, %rsi; cmp %rsi, %rdi": True,
     "adc $0, %rsi": True,
     "inc %esi; jc 1f; 1: cmp %rsi, %rdi": True,
     "jz 1f; cmp %rsi, %rdi; 1: setc %sil": True,

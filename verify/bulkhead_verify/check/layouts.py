@@ -77,7 +77,9 @@ _LATER_NUMBERS = OrcRegisters(
 )
 # Two bits of type, 0 for a call, and then `end`; or `signal` and `end`.
 END_BIT = OrcLayout(ORC_STATES, "end-bit", _ORC, _FIRST_NUMBERS)
-SIGNAL_BIT = OrcLayout(ORC_STATES, "signal-bit", _ORC, _FIRST_NUMBERS)
+SIGNAL_BIT = OrcLayout(
+    ORC_STATES, "signal-bit", _ORC, _FIRST_NUMBERS, "db84aed4103b31dd51e017f8f79783ca985c2c51"
+)
 # Three bits of type, 2 for a call, and then `signal`.
 ORC_TYPED = OrcLayout(
     ORC_STATES, "typed", _ORC, _FIRST_NUMBERS, "fe5d32bf581bd63b2ca9a5c65ba5a625eab3fe24"

@@ -53,6 +53,9 @@ def _effect(instruction: Instruction) -> tuple[int, int, tuple[int, ...]]:
         return 0, 0, (target,)
     if target is not None and instruction.kind is Kind.BRANCH and instruction.condition is not None:
         return _TESTED[instruction.condition >> 1], 0, (target, instruction.end)
+    if instruction.mnemonic.startswith(("set", "cmov")) and instruction.kind is Kind.ORDINARY:
+        code = instruction.raw[instruction.opcode_offset + 1] & 0xF
+        return _TESTED[code >> 1], 0, (instruction.end,)
     for mnemonics, written in _SETTERS:
         if mnemonics.fullmatch(instruction.mnemonic):
             return 0, written, (instruction.end,)
