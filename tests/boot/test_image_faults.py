@@ -8,7 +8,7 @@ import pytest
 from bulkhead_verify.guest import boot
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
-from support import distro, fault_trace, workload
+from support import distro, fault_trace, other_kernels, workload
 from support.forced import force_detour
 
 pytestmark = pytest.mark.kernel
@@ -18,7 +18,9 @@ UNMAPPED = 0x1000
 LINKED_TEXT_ADDRESS = 0xFFFFFFFF81000000
 
 
-@pytest.mark.parametrize("name", ["cloud", "6.12", pytest.param("6.1", marks=pytest.mark.accept)])
+@pytest.mark.parametrize(
+    "name", ["cloud", "6.12", *other_kernels.accept("6.1"), *other_kernels.ENDS]
+)
 def test_fault_in_a_trampoline(name, programs, tmp_path):
     kernel = distro.fetch(name)
     trampolines = force_detour(kernel.image, FUNCTION, tmp_path / "vmlinuz")

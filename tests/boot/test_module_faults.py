@@ -9,13 +9,16 @@ import pytest
 from bulkhead_verify.guest import boot
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
-from support import fault_trace, installed, module_build
+from support import distro, fault_trace, installed, module_build, other_kernels
 from support.process import run
 
 SITES = ("displacement", "immediate")
 
 
-def test_fault_in_a_trampoline(kernel, tmp_path):
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", [*distro.KERNELS, *other_kernels.ENDS])
+def test_fault_in_a_trampoline(name, tmp_path):
+    kernel = distro.fetch(name)
     source = Path(__file__).with_name("fault_module")
     original = module_build.build(kernel, source, tmp_path / "build")
     rewritten = installed.rewrite(original, tmp_path / "rewritten.ko")

@@ -13,17 +13,17 @@ from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.live.places import section_addresses
 from bulkhead_verify.machine import Machine
 from bulkhead_verify.modules import ModuleTree
-from support import distro, workload
+from support import distro, other_kernels, workload
 
 pytestmark = pytest.mark.kernel
 
 
-@pytest.mark.parametrize("name", ["6.1", "6.12"])
+@pytest.mark.parametrize("name", ["6.1", "6.12", *other_kernels.TREES])
 def test_sections_lie_where_predicted(name, rewritten):
     kernel = distro.fetch(name)
     host = Host(load(unwrap(kernel.image.read_bytes()).elf))
     tree = ModuleTree(kernel.modules, rewritten.sample(kernel))
-    modules = tree.with_dependencies([*workload.MODULES, "kvm_amd"])
+    modules = tree.with_dependencies([*workload.modules_in(tree), "kvm_amd"])
     initramfs = Initramfs()
     initramfs.add_modules(tree, [module.name for module in modules])
 

@@ -14,7 +14,7 @@ from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.live import memory
 from bulkhead_verify.machine import Machine
 from bulkhead_verify.modules import ModuleTree
-from support import distro, installed, module_build
+from support import distro, fault_trace, installed, module_build, other_kernels
 from support.cache import filled
 from support.rewritten import changed_modules
 
@@ -33,7 +33,7 @@ MSR_SITES = ("image_wrmsr", "image_wrmsr_regs", "own_wrmsr")
 FIRST_CHECKS = {PKRS: bytes.fromhex("81f9e10600007410"), CR0: bytes.fromhex("480fbae0107310")}
 
 each_kernel = pytest.mark.parametrize(
-    "name", ["6.12", pytest.param("6.1", marks=pytest.mark.accept)]
+    "name", ["6.12", *other_kernels.accept("6.1"), *other_kernels.ENDS]
 )
 
 
@@ -125,6 +125,9 @@ def test_gates_hand_faults_back_and_refuse_forbidden_writes(running):
         log = str(guest.log())
         assert "general protection fault" in log and "CR0 WP bit went missing" not in log
         assert {int(value, 16) for value in re.findall(r"CR0: (\w+)", log)} == {cr0}
+        # The unwinder marks with ? what it only guesses at.
+        frames = re.findall(r"^ (\w+)\+0x", log.partition("Call Trace:")[2], re.MULTILINE)
+        assert "writes_write" in frames and frames[-1] == fault_trace.SYSCALL_ENTRY
 
 
 @each_kernel

@@ -9,7 +9,7 @@ from bulkhead_verify.guest import boot
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
 from bulkhead_verify.modules import ModuleTree
-from support import distro, workload
+from support import distro, other_kernels, workload
 from support.rewritten import changed_modules
 
 pytestmark = pytest.mark.kernel
@@ -54,7 +54,11 @@ def test_workload_without_gates(rewritten):
 
 @pytest.mark.accept
 @pytest.mark.parametrize(
-    ("name", "cpu"), [("6.1", "amd"), ("6.12", "call-depth"), ("cloud", "intel")]
+    ("name", "cpu"),
+    [
+        *[("6.1", "amd"), ("6.12", "call-depth"), ("cloud", "intel")],
+        *zip(other_kernels.TREE_NAMES, ["intel", "amd", "call-depth", "intel"], strict=True),
+    ],
 )
 def test_every_changed_module(rewritten, name, cpu):
     kernel = distro.fetch(name)

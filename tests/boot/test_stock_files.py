@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import byte_search, distro, installed
+from support import byte_search, distro, installed, other_kernels
 from support.command import audit, bulkhead, error_line, findings, snapshot
 from support.process import run
 from support.specimens import IMAGE_PACKERS, KeyPair, bzimage, payload_of, put
@@ -103,6 +103,18 @@ def test_a_second_rewrite_of_an_image_changes_nothing(kernel, rewritten, tmp_pat
     assert installed.rewrite(image, tmp_path / "again").read_bytes() == image.read_bytes()
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("kernel", "trees"),
+    [
+        *((name, "sample") for name in distro.KERNELS),
+        *(
+            pytest.param(name, "whole", marks=pytest.mark.accept)
+            for name in (*distro.KERNELS, *other_kernels.TREE_NAMES)
+        ),
+    ],
+    indirect=True,
+)
 def test_rewritten_modules_pass_the_audit(kernel, trees, rewritten, tmp_path):
     originals, results = trees
     before = audit(originals, "--kernel", kernel.image, status=1)["files"]

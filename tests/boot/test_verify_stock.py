@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from bulkhead_verify.unpack import unpack
-from support import installed, small_kernel
+from support import distro, installed, other_kernels, small_kernel
 from support.command import bulkhead
 from support.loader import ElfFile
 from support.rewritten import changed_modules
@@ -70,6 +70,8 @@ def test_a_build_trees_vmlinux_passes(tmp_path):
 
 
 @pytest.mark.accept
+@pytest.mark.kernel
+@pytest.mark.parametrize("kernel", [*distro.KERNELS, *other_kernels.TREES], indirect=True)
 def test_the_whole_tree_passes(kernel, rewritten):
     counts = accepted(kernel.modules, rewritten.whole_tree(kernel))
     assert counts["file"] == len(list(kernel.modules.rglob("*.ko*")))

@@ -45,8 +45,9 @@ class Rewritten:
 
     def sample(self, kernel: Kernel) -> Path:
         """The workload's modules and a spread of others, with all that they depend on."""
-        spread = list(ModuleTree(kernel.modules).paths)[::SAMPLE_STRIDE]
-        return self.some(kernel, "sample", [*workload.MODULES, *ALWAYS_SAMPLED, *spread])
+        tree = ModuleTree(kernel.modules)
+        spread = list(tree.paths)[::SAMPLE_STRIDE]
+        return self.some(kernel, "sample", [*workload.modules_in(tree), *ALWAYS_SAMPLED, *spread])
 
     def some(self, kernel: Kernel, label: str, names: Sequence[str]) -> Path:
         """Those modules and what they depend on. Their originals lie beside, in `originals`."""

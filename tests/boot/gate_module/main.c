@@ -39,7 +39,7 @@ int own_cr0(u32 unused, u64 value);
 /* By way of pv_ops, to the image's native_write_msr_safe(). */
 static int image_wrmsr(u32 msr, u64 value)
 {
-	return wrmsrl_safe(msr, value);
+	return wrmsr_safe(msr, lower_32_bits(value), upper_32_bits(value));
 }
 
 static int image_wrmsr_regs(u32 msr, u64 value)
