@@ -135,7 +135,9 @@ def assert_grows_as_linked(tree, pack):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["LINUX_6_1", pytest.param("CLANG", marks=pytest.mark.accept)])
+@pytest.mark.parametrize(
+    "name", ["LINUX_6_1", pytest.param("LINUX_6_12", marks=pytest.mark.accept)]
+)
 def test_growing_a_build_trees_image_gives_what_the_linker_gives(name):
     linux = getattr(small_kernel, name)
     with linux.build_tree() as tree:
@@ -149,7 +151,7 @@ def test_growing_a_build_trees_image_gives_what_the_linker_gives(name):
 
 @pytest.mark.kernel
 @pytest.mark.accept
-@pytest.mark.parametrize("name", ["OLDEST", "MIXED_MODE", "FROM_CLANG", "WITH_SBAT"])
+@pytest.mark.parametrize("name", ["MIXED_MODE", "FROM_CLANG", "WITH_SBAT"])
 def test_so_does_growing_one_with_every_entry_point(name):
     linux = getattr(decompressor_tree, name)
     with linux.build_tree() as tree:

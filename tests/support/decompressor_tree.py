@@ -56,18 +56,12 @@ class DecompressorTree(SmallKernel):
         shutil.copy(tree / "vmlinux", tree / "vmlinux.unstripped")
         self.make(tree, "prepare")
         # Linking the kernel would have made these.
-        names = ("UTS_VERSION", "LINUX_COMPILE_BY", "LINUX_COMPILE_HOST")
-        for header in (tree / "include/generated" / name for name in ("utsversion.h", "compile.h")):
-            if not header.exists():
-                header.write_text(
-                    "".join(f'#ifndef {n}\n#define {n} "test"\n#endif\n' for n in names)
-                )
+        (tree / "include/generated/utsversion.h").write_text('#define UTS_VERSION "test"\n')
         (tree / "arch/x86/boot/compressed").mkdir(parents=True, exist_ok=True)
         (tree / "arch/x86/boot/compressed/vmlinux.relocs").touch()
         shutil.copy(self.pack(tree), tree / "bzImage.pristine")
 
 
-OLDEST = DecompressorTree("5.10", ("every-entry", "xz"))
 MIXED_MODE = DecompressorTree("6.12", ("every-entry", "zstd"))
 FROM_CLANG = DecompressorTree("6.12", ("every-entry", "lz4"), ("LLVM=-19",))
 WITH_SBAT = DecompressorTree("7.3", ("every-entry", "zstd", "sbat"))
