@@ -121,9 +121,9 @@ class Stages:
         record = Record.of_command("rewrite", self.modules, *options)
         return replace(record, facts={"output": _digest(sorted(self.modules.iterdir()))})
 
-    def boot(self, image: Path, modules: Path) -> Record:
+    def boot(self, image: Path, modules: Path, *options: str) -> Record:
         has_modules = bool(ModuleTree(modules).paths)
-        options = ("--modules", modules, "--load", ",".join(MODULES)) if has_modules else ()
+        options += ("--modules", modules, "--load", ",".join(MODULES)) if has_modules else ()
         for _ in range(2):  # One draw in some hundreds is a slide of zero.
             record = Record.of_command("boot-test", image, *options, "--format", "json", *ONE_CORE)
             if checks.slide(record) != 0:
@@ -133,7 +133,10 @@ class Stages:
         return replace(record, facts={"lacks": missing + [checks.MODULES] * (not has_modules)})
 
     def boot_original(self) -> Record:
-        return self.boot(self.kernel.image, self.kernel.modules)
+        """Most warnings come while booting, so try to account for them without the workload."""
+        original = partial(self.boot, self.kernel.image, self.kernel.modules)
+        idle = original("--no-workload")
+        return original() if checks.new_warnings(self.outcome.records["boot"], idle) else idle
 
     def _stage(
         self,
