@@ -173,6 +173,16 @@ def test_a_return(build):
 
 
 @either_image
+@pytest.mark.parametrize("thunk", ["srso_return_thunk", "__x86_return_thunk"])
+def test_a_return_that_loses_its_prefix(build, thunk):
+    jump = "listed .return_sites; .byte 0x2e; {disp32} jmp __x86_return_thunk"
+    source = f"begin f; not %rax; {jump}; 1: finish f"
+    source += function("", "__x86_return_thunk") * (thunk != "__x86_return_thunk")
+    source += at("1b", 0x300F - 1, thunk)
+    check_patched(build(source), partial(kernel.apply_returns, thunk=thunk), PATCHED)
+
+
+@either_image
 @pytest.mark.parametrize("family", ["call_thunk", "its_thunk"])
 def test_a_retpoline(build, family):
     thunk = f"__x86_indirect_{family}_rax"

@@ -105,6 +105,14 @@ def test_fragile_code_is_refused(name, cause):
     assert judge.strategies(judge.rewrite(reencodable)) == ["reencode"]
 
 
+@pytest.mark.parametrize("segment", ["ss", "es"])
+def test_only_a_new_stack_pointer_needs_the_shadow_of_a_segment_load(segment):
+    judge.rewrite(module(function(f"mov %eax, %{segment}; {HIDDEN}")))
+    stack_switch = module(function(f"mov %eax, %{segment}; mov 0x300f(%rax), %rsp"))
+    causes = [refusal.cause for refusal in judge.attempt(stack_switch).refusals]
+    assert any("interrupt shadow" in cause for cause in causes) == (segment == "ss")
+
+
 REFUSALS = {
     "may be data": function("") + f".type table, @object; table: {HIDDEN}; ret",
     "does not decode cleanly": function(f"{HIDDEN}; .byte 0x06, 0x90"),

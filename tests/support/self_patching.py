@@ -56,7 +56,9 @@ def apply_alternatives(memory: Memory, stride: int) -> Memory:
 
 def apply_returns(memory: Memory, thunk: str) -> Memory:
     for site in memory.sites(".return_sites"):
-        assert destination(memory, site) == memory["__x86_return_thunk"]
+        prefixes = memory.read(site, 1) == b"\x2e"
+        assert destination(memory, site + prefixes) == memory["__x86_return_thunk"]
+        memory.write(site, b"\xcc" * (5 + prefixes))
         redirect(memory, site, b"\xe9", memory[thunk])
     return memory
 

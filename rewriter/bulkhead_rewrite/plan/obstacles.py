@@ -7,7 +7,7 @@ from collections.abc import Container
 from functools import cached_property
 from typing import NamedTuple
 
-from iced_x86 import Code, FlowControl, Instruction, Mnemonic, OpKind, RegisterExt
+from iced_x86 import Code, FlowControl, Instruction, Mnemonic, OpKind, Register, RegisterExt
 
 from ..cells import signed
 from ..draft import Draft
@@ -128,7 +128,7 @@ class Obstacles:
                 self.check_instruction(instruction)
         block = self.listing.block_at(unit.start)
         index = block.index_of(unit.start)
-        if index and _shadows_next(block.instructions[index - 1]):
+        if index and _needs_shadow(*block.instructions[index - 1 : index + 1]):
             raise Impossible("it runs in the interrupt shadow of the instruction before it")
 
     def check_instruction(self, instruction: Instruction) -> None:
@@ -244,5 +244,8 @@ def _loads_segment(instruction: Instruction) -> bool:
     return bool(names_register and RegisterExt.is_segment_register(instruction.op0_register))
 
 
-def _shadows_next(instruction: Instruction) -> bool:
-    return instruction.mnemonic == Mnemonic.STI or _loads_segment(instruction)
+def _needs_shadow(before: Instruction, instruction: Instruction) -> bool:
+    """Of the segment loads only that of %ss delays interrupts, so that %rsp can follow it."""
+    loads_ss = _loads_segment(before) and before.op0_register == Register.SS
+    loads_rsp = RegisterExt.full_register(instruction.op0_register) == Register.RSP
+    return before.mnemonic == Mnemonic.STI or (loads_ss and loads_rsp)

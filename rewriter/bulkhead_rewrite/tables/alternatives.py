@@ -229,13 +229,10 @@ class Alternatives(Table):
             if not isinstance(inner.table, BranchTable):
                 continue
             first = inner.site - entry.target
-            last = first + inner.table.site_size(inner, draft)
             for code in inner.table.constant_forms:
                 yield [*cells[:first], *code, *cells[first + len(code) :]]
-            now = draft.rel32_target(entry.target + last - 4)
-            for _, target in inner.table.destinations_of(now, draft):
-                moved = self.program.placement.distance(entry.site + last, target)
-                yield [*cells[: last - 4], *moved, *cells[last:]]
+            for _, offset, moved in inner.table.redirections(inner, entry.site + first, draft):
+                yield [*cells[: first + offset], *moved, *cells[first + offset + len(moved) :]]
 
 
 def replacement_size(entry: Entry) -> int:

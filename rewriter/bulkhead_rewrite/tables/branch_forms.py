@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from ..cells import Addresses
-from ..x86 import CALL
+from ..cells import Addresses, Cells
+from ..x86 import CALL, INT3, JMP, JMP_SIZE
 from .table import Entry, Form, Table
 
 if TYPE_CHECKING:
     from ..draft import Draft
     from ..sieve import Sieve
+
+Redirection = tuple[str, int, Cells]  # the cause, an offset in the site, and what goes there
 
 
 class BranchTable(Table):
@@ -26,6 +28,7 @@ class BranchTable(Table):
 
     longest_site = 6
     cause: ClassVar[str]
+    drops_prefix: ClassVar[bool] = False  # a six-byte site becomes a five-byte jump and int3
 
     @property
     def has_destinations(self) -> bool:
@@ -48,10 +51,23 @@ class BranchTable(Table):
     def site_size(self, entry: Entry, draft: Draft) -> int:
         return 5 if draft.read(entry.site, 1) in (b"\xe8", b"\xe9") else 6
 
+    def redirections(self, entry: Entry, runs_at: int, draft: Draft) -> Iterator[Redirection]:
+        """Each way to send a site elsewhere, given where it runs: a replacement's is copied."""
+        size, distance = self.site_size(entry, draft), self.program.placement.distance
+        now = draft.rel32_target(entry.site + size - 4)
+        if size == JMP_SIZE or not self.drops_prefix:
+            for cause, target in self.destinations_of(now, draft):
+                yield cause, size - 4, distance(runs_at + size, target)
+        elif self.has_destinations:
+            for cause, target in [
+                ("the same jump without its prefix", now),
+                *self.destinations_of(now, draft),
+            ]:
+                yield cause, 0, [JMP, *distance(runs_at + JMP_SIZE, target), INT3]
+
     def forms(self, entry: Entry, draft: Draft) -> Iterator[Form]:
-        end = entry.site + self.site_size(entry, draft)
-        for cause, target in self.destinations_of(draft.rel32_target(end - 4), draft):
-            yield Form(end - 4, self.program.placement.distance(end, target), cause, entry=entry)
+        for cause, start, cells in self.redirections(entry, entry.site, draft):
+            yield Form(entry.site + start, cells, cause, entry=entry)
         for code in self.constant_forms:
             yield Form(entry.site, code, self.cause, entry=entry)
 
@@ -65,7 +81,10 @@ class BranchTable(Table):
         opcodes = self.program.bytes_at(fields - 1).tobytes()
         if any(byte in opcodes for byte in sieve.patterns.first_bytes):
             return self._suspect_forms(draft, sieve, self.live.tolist())
-        found = []
-        for _, targets in self.destinations(self.program.rel32_targets(fields), draft):
-            found += self._suspect_branches(sieve, self.live, fields + 4, targets)
+        now, ends, found = self.program.rel32_targets(fields), fields + 4, []
+        if self.drops_prefix:
+            ends = sites + JMP_SIZE
+            found += self._suspect_branches(sieve, self.live[is_long], ends[is_long], now[is_long])
+        for _, targets in self.destinations(now, draft):
+            found += self._suspect_branches(sieve, self.live, ends, targets)
         return found

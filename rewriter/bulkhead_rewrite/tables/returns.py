@@ -25,6 +25,7 @@ class Returns(BranchTable):
     layouts = site_list("the jump to the return thunk")
     constant_forms = (bytes([RET]) + traps(4),)
     cause = "plain return"
+    drops_prefix = True  # which LLVM puts on these jumps, in Rust code too
 
     @cached_property
     def thunks(self) -> dict[str, int]:
