@@ -97,6 +97,11 @@ def test_an_object_has_no_orc_header_yet(bits, name):
     assert probed(module(function(f"orc_state 8, {bits}"))).layout(".orc_unwind").name == name
 
 
+def test_the_header_counts_for_more_than_the_entries():
+    data = module(function(f"orc 8; {header(layouts.SIGNAL_BIT.header)}"))
+    assert probed(data).layout(".orc_unwind") == layouts.SIGNAL_BIT
+
+
 def test_an_image_shows_by_its_functions_whether_it_relocates_replacements():
     source = function(alternative("relocating", "nop5", "cld"), "apply_alternatives")
     assert probed(image(source)).layout(".altinstructions") == layouts.FLAGS
@@ -336,6 +341,17 @@ def test_the_forms_of_later_kernels_are_searched(verify, site, form):
     data = module(function(f"mov $0x220f0000, %eax; {site}"))
     status, report = verify(data, data)
     assert status == 1 and f"is left {form}" in report
+
+
+@pytest.mark.parametrize(("distance", "status"), [(0x300F, 1), (0x3010, 0)])
+def test_the_kernel_writes_its_jump_over_the_prefix_of_clangs_return(verify, distance, status):
+    site = "0: listed .return_sites; .byte 0x2e; {disp32} jmp __x86_return_thunk"
+    data = image(f"""
+        {function("", "__x86_return_thunk")} {function(site)}
+        .org 0b + 5 + {distance}, 0xcc; {function("", "its_return_thunk")}
+    """)
+    found, report = verify(data, data)
+    assert (found, "left as a jump to its_return_thunk" in report) == (status, status), report
 
 
 FILTER = "cmp $2, %dil; {disp32} je paravirt_patch_default; {disp32} jmp native_patch"

@@ -77,20 +77,33 @@ def _site_forms(text: Text, segment: Segment) -> Iterator[tuple[str, Addresses, 
         stored = code[(sites - segment.start)[:, None] + np.arange(5)]
         sites = sites[(stored[:, 1:] == _jumps(sites, np.full_like(sites, warn), 5)[:, 1:]).all(1)]
         yield "as a warning's trap", sites, constant(sites, _WARN_TRAP)
-    sites = here(text.tables.rows(tables.RETURNS))[:, 0]
-    sites = sites[code[sites - segment.start] == 0xE9]
-    yield "as a plain return", sites, constant(sites, b"\xc3\xcc\xcc\xcc\xcc")
+    # clang's return has a prefix. The kernel writes over that too, and fills up with int3.
+    returns = here(text.tables.rows(tables.RETURNS))[:, 0]
+    thunks = _return_thunks(text)
+    for first, filler in ((0xE9, b""), (0x2E, b"\xcc")):
+        sites = returns[code[returns - segment.start] == first]
+        yield "as a plain return", sites, constant(sites, b"\xc3\xcc\xcc\xcc\xcc" + filler)
+        for name, thunk in thunks.items():
+            jumps = _jumps(sites, np.full_like(sites, thunk), 5)
+            yield f"as a jump to {name}", sites, np.hstack([jumps, constant(sites, filler)])
     if not text.program.elf.is_image:
         return
-    for name, thunk in text.program.symbols.by_name.items():
-        is_thunk = name.endswith("_return_thunk") and not name.startswith(_NOT_THUNKS)
-        if is_thunk and text.program.code_at(thunk):
-            yield f"as a jump to {name}", sites, _jumps(sites, np.full_like(sites, thunk), 5)
 
     fields = slid_fields(text.program.elf)
     for listed, sign in ((fields.narrow, 1), (fields.wide, 1), (fields.inverse, -1)):
         sites = here(listed[:, None], 4)[:, 0] + 2  # A slide leaves the low half alone.
         yield "at some KASLR slide", *_slid_halves(segment, sites, sign)
+
+
+def _return_thunks(text: Text) -> dict[str, int]:
+    program = text.program
+    return {
+        name: address
+        for name, address in (program.symbols.by_name.items() if program.elf.is_image else ())
+        if name.endswith("_return_thunk")
+        and not name.startswith(_NOT_THUNKS)
+        and program.code_at(address)
+    }
 
 
 def _jumps(sites: Addresses, targets: Addresses, size: int) -> Addresses:
