@@ -1,6 +1,7 @@
 """What a kernel must show to count as supported. Each check returns the problems that it sees."""
 
 import json
+import re
 
 from bulkhead_verify.kernel_log import KERN_WARNING, KernelLog, Message
 from support import byte_search
@@ -8,6 +9,11 @@ from survey.records import Record
 
 MOST_LEFT = 100
 MODULES = "modules"  # which the archive may have dropped
+
+# What any kernel says to a small ext4 image, and to having every tracepoint switched on.
+_ANSWERS_WORKLOAD = re.compile(
+    r"ext4 filesystem being mounted at |Scheduler tracepoints stat_sleep"
+)
 
 # A step may be left out only by a kernel that lacks one of these options.
 STEP_NEEDS = {
@@ -86,7 +92,7 @@ def new_warnings(rewritten: Record, original: Record) -> list[str]:
     if not before or before["failure"]:
         return [f"the original did not run: {before['failure'] if before else original.complaint}"]
     new = _log(boot_of(rewritten)).warnings_beyond(_log(before))
-    return [f"new warning: {text}" for text in new]
+    return [f"new warning: {text}" for text in new if not _ANSWERS_WORKLOAD.match(text)]
 
 
 def sequences_left(report: dict) -> list[dict]:
