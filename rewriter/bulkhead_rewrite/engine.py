@@ -11,6 +11,7 @@ from .containers import is_arm64
 from .errors import InputError
 from .findings import Edit, Finding, Refusal, Rewrite, Scan, Settings
 from .formats.elf import Elf
+from .program.kaslr import UNKNOWN_RELOCATIONS
 from .program.program import Program
 from .scan.audit import Audit, audit, blocking_gaps
 
@@ -63,6 +64,8 @@ def rewrite_elf(data: bytes, settings: Settings) -> Rewrite:
 def _rewrite(data: bytes, settings: Settings) -> Rewrite:
     before = _excused(audit(data, settings), settings)
     program, tables = before.scanner.program, before.scanner.draft.tables
+    if UNKNOWN_RELOCATIONS in program.gaps:
+        raise InputError(f"cannot be rewritten safely: {UNKNOWN_RELOCATIONS}")
     # A table that we do not understand may hide sequences, so there is no saying that none is left.
     if not (_left_to_do(before, settings) or tables.unknown or _needs_rehash(before, settings)):
         return Rewrite(data, before.scan, before.scan)

@@ -14,7 +14,7 @@ from bulkhead_verify.guest import boot
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
 from support import byte_search, installed, manual, small_kernel, workload
-from support.command import audit, error_line
+from support.command import audit, bulkhead, error_line
 from support.process import run
 from support.small_kernel import KASLR_LIST, LINUX_6_1, LINUX_6_12, LINUX_7_3
 from support.specimens import put
@@ -93,7 +93,7 @@ def assert_refused(vmlinux, tmp_path):
     line = error_line("rewrite", vmlinux, "-o", tmp_path / "out")
     assert "built for KASLR" in line and "vmlinux.unstripped" in line and "cmd_strip_relocs" in line
     assert not (tmp_path / "out").exists()
-    assert not audit(vmlinux)["complete"]
+    assert "built for KASLR" in bulkhead("audit", vmlinux, status=1).stdout
 
 
 def follow_recipe(linux, tmp_path, options=""):

@@ -20,7 +20,7 @@ _EXPECTED = re.compile(
     r"module verification failed: signature and/or required key missing"
     # These depend on how the host scheduled QEMU, not on the kernel.
     r"|^hrtimer: interrupt took"
-    r"|^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT)"
+    r"|^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT|PIT calibration deviates)"
     r"|^APIC calibration not consistent with PM-Timer"
     r"|^clocksource: Long readout interval"
     r"|^sched: (RT throttling activated|DL replenish lagged)"

@@ -1,6 +1,5 @@
 """Writing the ORC tables. A module's grow; an image's cannot, so it gives up idle entries."""
 
-import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
@@ -10,11 +9,10 @@ from ..cells import Addresses, little_endian
 from ..draft import Draft
 from ..errors import InputError
 from ..formats.elf_writer import ElfWriter
+from ..orphans import PADDING, in_orphan
 from ..tables.orc import STATE_SIZE, UNDEFINED, Orc, OrcEntry
-from ..x86 import NOPS
 from .relocations import Relocations
 
-_PADDING = re.compile(b"(?:\xcc|\x66*\x2e?(?:%s))*" % b"|".join(map(re.escape, NOPS[1:9])))
 _LONGEST_PADDING = 64
 
 
@@ -74,7 +72,7 @@ def _write_image(
 
 
 def _idle_rows(draft: Draft, table: Orc, near: int) -> Iterator[int]:
-    """Undefined entries that cover only padding, nearest first, so that few entries shift."""
+    """Undefined entries that cover nothing that runs, nearest first, so that few shift."""
     lengths = np.diff(table.sites)
     rows: Addresses = np.flatnonzero(
         (table.states[:-1] == UNDEFINED) & (lengths <= _LONGEST_PADDING)
@@ -85,7 +83,7 @@ def _idle_rows(draft: Draft, table: Orc, near: int) -> Iterator[int]:
         # The state of the entry before takes over; it must not reach a place that runs.
         if (
             untouched
-            and _PADDING.fullmatch(draft.read(start, size))
+            and (PADDING.fullmatch(draft.read(start, size)) or in_orphan(draft, start))
             and not _is_named(draft, start, size)
         ):
             yield row

@@ -8,6 +8,7 @@ from iced_x86 import Decoder, Mnemonic
 
 from ..cells import ANY, Cell, Cells, unsigned
 from ..draft import Draft
+from ..orphans import in_orphan
 from ..patterns import PatternSet
 from ..scan.matcher import match
 from ..tables.exceptions import Exceptions
@@ -111,6 +112,8 @@ class Lowering:
         program, unwind = self.draft.program, self.draft.unwind
         if program.in_monitor(unit.home):
             may_push = True  # it has a stack of its own, although no ORC entry says so
+        elif in_orphan(self.draft, unit.home):
+            may_push = True
         elif unwind.table:
             may_push = unwind.table.state_layout.allows_pushes(unwind.state_at(unit.home))
         else:  # only entry code runs without a stack

@@ -13,6 +13,7 @@ from ..cells import signed
 from ..draft import Draft
 from ..formats import elf
 from ..gates import monitor_writes
+from ..orphans import in_orphan
 from ..patterns import load_data
 from ..program.monitor import MARK
 from ..scan.listing import Block, Listing
@@ -183,6 +184,8 @@ class Obstacles:
     def _is_reached(self, block: Block, address: int) -> bool:
         if self.draft.unwind.state_at(address) != UNDEFINED or self.is_replacement(address):
             return True  # objtool followed the code there
+        if in_orphan(self.draft, address):
+            return True
         stretch = block, self._stretch_start(block, block.index_of(address))
         if address < self._reached_from.get(stretch, block.end):
             if not self._is_entered(*stretch, address):

@@ -8,7 +8,6 @@ from ..allowlist import AllowList
 from ..cells import signed
 from ..draft import Draft
 from ..findings import Finding, Scan, Settings
-from ..program.kaslr import UNKNOWN_RELOCATIONS
 from ..program.load import NO_SYMBOLS, load
 from ..program.program import Program
 from ..tables import Tables, kcfi
@@ -89,8 +88,6 @@ def blocking_gaps(program: Program, tables: Tables) -> list[str]:
         and program.kernel_symbol(JUMP_TABLE_START) is None
     ):
         gaps.append(NO_TABLE_BOUNDS)
-    if UNKNOWN_RELOCATIONS in program.gaps:
-        gaps.append(UNKNOWN_RELOCATIONS)
     if program.binding.problem:
         gaps.append(program.binding.problem)
     return gaps

@@ -106,6 +106,10 @@ def check_untouched(edits: Edits, old: Unwind, new: Unwind) -> Iterator[Differen
 
 def _first_that_runs(edits: Edits, old: Unwind, span: range) -> int | None:
     """Edited code is left out: its states are checked as it runs."""
+    # Nothing leads to what is left of an overridden weak function, and objtool knew it.
+    is_unused = old.at(span.start) == Orc() and not edits.targets.entering(span)
+    if is_unused and not edits.targets.falls_into(span.start, doubtful=False):
+        return None
     code = edits.old.program.read(span.start, len(span))
     address = span.start
     while rest := code[address - span.start :].lstrip(bytes([INT3])):
