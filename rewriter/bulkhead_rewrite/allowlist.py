@@ -40,18 +40,16 @@ class AllowList:
         for address, pattern, kind in sites:
             if (index := self._entry_at(address)) is not None:
                 groups[index, pattern, kind].append(address)
-        listed = {
+        reasons = {
             address: self._entries[index]["reason"]
             for (index, pattern, kind), addresses in groups.items()
             if len(addresses) <= self._entries[index].get(_COUNTS[kind], {}).get(pattern, 0)
             for address in addresses
         }
-        rest = (
-            address for address, _, kind in sites if kind == "intended" and address not in listed
-        )
-        return listed | {
-            address: reason for address in rest if (reason := self._recognised(address))
-        }
+        for address in {address for address, _, kind in sites if kind == "intended"} - {*reasons}:
+            if reason := self._recognised(address):
+                reasons[address] = reason
+        return reasons
 
     def _recognised(self, address: int) -> str | None:
         """A module could act so on purpose, and the monitor's kernel keeps only what is listed."""

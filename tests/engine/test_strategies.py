@@ -113,6 +113,11 @@ def test_only_a_new_stack_pointer_needs_the_shadow_of_a_segment_load(segment):
     assert any("interrupt shadow" in cause for cause in causes) == (segment == "ss")
 
 
+@pytest.mark.parametrize("name", ["srso_parse_cmdline", "set_return_thunk"])
+def test_a_function_that_is_only_named_like_a_thunk_can_move(name):
+    judge.rewrite_and_run(image(function(HIDDEN, name)), names=[name])
+
+
 REFUSALS = {
     "may be data": function("") + f".type table, @object; table: {HIDDEN}; ret",
     "does not decode cleanly": function(f"{HIDDEN}; .byte 0x06, 0x90"),

@@ -96,6 +96,12 @@ def test_wrmsr_and_wrmsrns_share_one_call_and_one_exception_entry(build, after):
     assert memory.read(row + 12, 2) == bytes(2), "the kernel must have nothing left to patch"
 
 
+def test_a_replacement_that_cannot_call_a_gate_stays_at_its_site_too():
+    body = 'mov $0x49, %ecx; alternative 14, "nop5", wrmsr'
+    assert fate(between("noinstr_text", body)) == ["allowed"] * 2
+    assert fate(between("other", body)) == ["gate"]
+
+
 def test_variants_that_differ_are_not_merged():
     site = 'may_fault 1f; alternative 14, "ds wrmsr", "mov %rax, %cr3"; 1:'
     assert engine.rewrite_elf(miniature.module(function(f"{site} {ROOMY}")), GATES).refusals

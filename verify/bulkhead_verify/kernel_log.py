@@ -21,6 +21,7 @@ _EXPECTED = re.compile(
     # These depend on how the host scheduled QEMU, not on the kernel.
     r"|^hrtimer: interrupt took"
     r"|^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT|PIT calibration deviates)"
+    r"|^hpet: Lost \d+ RTC interrupts"
     r"|^APIC calibration not consistent with PM-Timer"
     r"|^clocksource: Long readout interval"
     r"|^sched: (RT throttling activated|DL replenish lagged)"

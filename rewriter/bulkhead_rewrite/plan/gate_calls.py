@@ -11,8 +11,9 @@ from ..program.program import Program
 from ..ungatable import Ungatable
 from ..x86 import CALL, JMP_SHORT
 from .lowering import Lowering
+from .operands import Steps, deeper, move_stack, names_stack_pointer
 from .ops import Field, Impossible, Label, Op, jump
-from .split import RED_ZONE, Steps, deeper, move_stack, names_stack_pointer
+from .split import RED_ZONE
 from .steps import Step
 from .units import Unit
 

@@ -16,9 +16,10 @@ from ..tables.jump_labels import JumpLabels
 from ..tables.locks import Locks
 from ..x86 import DS, ESCAPE, JMP, JMP_SHORT, LOCK, NOP, NOPS, nops
 from .flags import carries_are_dead
+from .operands import Freedom
 from .ops import AFTER, Impossible, Op, branch, jump, plain, trap
 from .reencode import spellings
-from .split import Freedom, splits
+from .split import splits
 from .steps import Step
 from .targets import is_branch
 from .units import Unit, fields_of

@@ -41,6 +41,7 @@ class _Fragile(NamedTuple):
     """A rule of patterns/fragile.toml."""
 
     symbols: re.Pattern[str]
+    exceptions: list[str]
     ranges: list[tuple[int, int]]
     allows_veneers: bool
     reason: str
@@ -216,7 +217,7 @@ class Obstacles:
         for rule in self._fragile:
             if not (for_veneer and rule.allows_veneers) and (
                 any(low <= address <= high for low, high in rule.ranges)
-                or any(map(rule.symbols.match, names))
+                or any(rule.symbols.match(name) and name not in rule.exceptions for name in names)
             ):
                 return rule.reason
         return None
@@ -230,6 +231,7 @@ class Obstacles:
         return [
             _Fragile(
                 re.compile("|".join(map(fnmatch.translate, rule["symbols"])) or "(?!)"),
+                rule.get("except", []),
                 resolved(rule.get("ranges", [])),
                 rule.get("veneers", False),
                 rule["reason"],

@@ -59,9 +59,9 @@ def audit(data: bytes, settings: Settings, sizes: Mapping[int, int] | None = Non
             [(a, f.pattern, f.kind) for a, f in stored if _is_bare(f)]
             + [(a, f.pattern, f.kind) for a, f in embedded]
         )
+        # The copy of a replacement stays if the stored instruction does.
         hits = [
-            (hit, _allow(f, reasons.get(hit.start) if hit.origin == "file" else None))
-            for hit, f in hits
+            (hit, _allow(f, reasons.get(hit.source) if _is_bare(f) else None)) for hit, f in hits
         ]
         embedded = [(address, _allow(f, reasons.get(address))) for address, f in embedded]
 

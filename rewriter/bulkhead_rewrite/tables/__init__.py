@@ -92,9 +92,16 @@ class Tables:
                 tables += kind.find(program, self._regions[kind], pointers)
         return tables
 
-    @cached_property
+    @property
     def unknown(self) -> list[str]:
-        """The names of the tables that we do not understand. They are left out of all else."""
+        """The names of the tables that we do not understand. They are left out of all else.
+
+        A module's may look familiar, and so be named only once `all` has been read.
+        """
+        return sorted({*self._unknown_at_a_glance, *self._unknown})
+
+    @cached_property
+    def _unknown_at_a_glance(self) -> list[str]:
         program = self._program
         if self._is_alone:
             pairs = ((kind, r) for kind, regions in self._regions.items() for r in regions)
@@ -106,9 +113,7 @@ class Tables:
         if rodata and kallsyms.is_present(program.elf.content(rodata)):
             self._unknown["kallsyms"] = None
         strangers = (r for r in program.regions if not is_known(r.section.name))
-        return sorted(
-            {*self._unknown, *(r.section.name for r in strangers if lists_sites(program, r))}
-        )
+        return [r.section.name for r in strangers if lists_sites(program, r)]
 
     @contextmanager
     def _noting_unknown(self) -> Iterator[None]:

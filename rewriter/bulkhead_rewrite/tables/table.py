@@ -98,11 +98,9 @@ class Table:
     def _keeps_its_numbers(self) -> bool:
         """Whether the loader writes only to the fields that this layout takes for addresses."""
         inside = slice(*self.pointers.address.searchsorted((self.start, self.end)))
-        ends = (self.pointers.address[inside] - self.start) % self.stride + self.pointers.size[
-            inside
-        ]
+        offsets = (self.pointers.address[inside] - self.start) % self.stride
         last = max(pointer.offset + pointer.size for pointer in self.layout.pointers.values())
-        return not np.count_nonzero(ends > last)
+        return not np.count_nonzero(offsets + self.pointers.size[inside] > last)
 
     @classmethod
     def _locations(

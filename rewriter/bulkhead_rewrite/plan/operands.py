@@ -1,0 +1,157 @@
+"""What the splits are made of: parts of constants, changed operands and small instructions."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from iced_x86 import (
+    Code,
+    Instruction,
+    MemoryOperand,
+    OpKind,
+    Register,
+    RegisterExt,
+)
+
+from ..cells import fits, signed, unsigned
+from ..program.fixups import Fixup
+from .ops import shifted
+from .reencode import widen_displacement
+from .steps import IcedEnum, Step, code_named
+
+# What to take out of a constant. Each changes other bytes of it; none is itself a sequence.
+_PARTS = (1, -1, 0x40, -0x40, 0x1144, -0x1144, 0x114411, -0x114411, 0x11441144, -0x11441144)
+# A physical address less this is negative at every slide, so no zero byte follows those that vary.
+_BEYOND_EVERY_SLIDE = 0x7F000000
+STACK_POINTER = 4
+_FIRST_REGISTER = {16: Register.AX, 32: Register.EAX, 64: Register.RAX}
+WITH_IMMEDIATE = re.compile(r"(ADD|OR|ADC|SBB|AND|SUB|XOR|CMP|TEST|MOV)_(RM\d+|[ER]?AX)_IMM")
+
+Steps = list[Step]
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """What a rewrite may do at one instruction."""
+
+    may_push: bool
+    has_red_zone: bool
+    fault_register: int | None = None  # set where a fault resumes, in a handler that may write it
+    carries_are_dead: bool = False  # nothing reads the carry, overflow or adjust flag it leaves
+
+    @property
+    def may_fault(self) -> bool:
+        return self.fault_register is not None
+
+
+def displacement_parts(step: Step, keep_whole: bool = False) -> Iterator[tuple[int, Step]]:
+    """Each part that can be taken out of the displacement, and the step with what is left."""
+    instruction = step.instruction
+    if instruction.is_ip_rel_memory_operand:
+        return  # its value changes with the address, so placing it elsewhere is the cure
+    value = signed(instruction.memory_displacement, address_bits(instruction) // 8)
+    # Taking all of a short displacement leaves none, where taking a part would widen it.
+    whole = (0, value) if keep_whole and not step.displacement else ()
+    for part in (*whole, *parts_for(step.displacement)):
+        if fits(value - part, 4):
+            yield part, _displaced(step, -part)
+
+
+def _displaced(step: Step, amount: int) -> Step:
+    changed = step.instruction.copy()
+    size = address_bits(changed) // 8
+    value = signed(changed.memory_displacement + amount, size)
+    changed.memory_displacement = unsigned(value, size)
+    if step.displacement or not fits(value, 1) or changed.memory_base == Register.NONE:
+        widen_displacement(changed)
+    else:
+        changed.memory_displ_size = 1
+    fixup = step.displacement and shifted(step.displacement, amount)
+    return replace(step, instruction=changed, displacement=fixup)
+
+
+def deeper(step: Step, pushed: int) -> Step:
+    moved = _displaced(step, pushed) if is_on_stack(step) else step
+    return replace(moved, depth=step.depth + pushed)
+
+
+def is_on_stack(step: Step) -> bool:
+    return bool(RegisterExt.full_register(step.instruction.memory_base) == Register.RSP)
+
+
+def parts_for(fixup: Fixup | None) -> tuple[int, ...]:
+    """An address must stay within reach of its 32-bit relocation, so it gives up little."""
+    if fixup and fixup.size == 8:
+        return (*_PARTS[:-2], _BEYOND_EVERY_SLIDE)
+    return _PARTS[:-2] if fixup else _PARTS
+
+
+def load_immediate(step: Step, register: int, bits: int) -> Step:
+    value = signed(step.instruction.immediate(step.instruction.op_count - 1), 4)
+    if bits == 64:
+        load = Instruction.create_reg_i32(Code.MOV_RM64_IMM32, numbered(register), value)
+    else:
+        load = Instruction.create_reg_u32(
+            Code.MOV_R32_IMM32, numbered(register, 32), unsigned(value, 4)
+        )
+    return Step(load, immediate=step.immediate, depth=step.depth)
+
+
+def with_immediate(instruction: Instruction, value: int) -> Instruction:
+    changed = instruction.copy()
+    if changed.op1_kind == OpKind.IMMEDIATE32TO64:
+        changed.set_immediate_i64(1, value)
+    else:
+        changed.set_immediate_u64(1, unsigned(value, bits_of(changed.op0_register) // 8))
+    return changed
+
+
+def names_stack_pointer(step: Step) -> bool:
+    instruction = step.instruction
+    return any(
+        instruction.op_kind(operand) == OpKind.REGISTER
+        and RegisterExt.full_register(instruction.op_register(operand)) == Register.RSP
+        for operand in range(instruction.op_count)
+    )
+
+
+def lea(destination: int, base: int, displacement: int, bits: int = 64) -> Instruction:
+    address = MemoryOperand(numbered(base), displ=displacement, displ_size=1)
+    return Instruction.create_reg_mem(
+        known_code(f"LEA_R{bits}_M"), numbered(destination, bits), address
+    )
+
+
+def move_stack(amount: int, depth: int) -> Step:
+    return Step(lea(STACK_POINTER, STACK_POINTER, amount), depth=depth)
+
+
+def push(register: int, depth: int) -> Step:
+    return Step(Instruction.create_reg(Code.PUSH_R64, numbered(register)), depth=depth)
+
+
+def pop(register: int, depth: int) -> Step:
+    return Step(Instruction.create_reg(Code.POP_R64, numbered(register)), depth=depth)
+
+
+def numbered(number: int, bits: int = 64) -> IcedEnum:
+    return _FIRST_REGISTER[bits] + number
+
+
+def bits_of(register: IcedEnum) -> int:
+    return RegisterExt.size(register) * 8
+
+
+def address_bits(instruction: Instruction) -> int:
+    registers = (instruction.memory_base, instruction.memory_index)
+    return (
+        32
+        if any(map(RegisterExt.is_gpr32, registers)) or instruction.memory_displ_size == 4
+        else 64
+    )
+
+
+def known_code(name: str) -> IcedEnum:
+    code = code_named(name)
+    assert code is not None, name
+    return code
