@@ -118,6 +118,14 @@ def test_a_function_that_is_only_named_like_a_thunk_can_move(name):
     judge.rewrite_and_run(image(function(HIDDEN, name)), names=[name])
 
 
+def test_bytes_of_two_instructions_are_no_pointer_into_a_third():
+    """Without relocations only its value shows an address. These spell that of f + 2."""
+    spanning = function("mov $2, %al; add %al, (%rax); addl $0x11111111, (%rdi)", "g")
+    judge.rewrite_and_run(image(function(HIDDEN) + spanning))
+    operand = function("mov $f + 2, %rax", "g")
+    assert "branch into the middle" in judge.causes(image(function(HIDDEN) + operand))
+
+
 REFUSALS = {
     "may be data": function("") + f".type table, @object; table: {HIDDEN}; ret",
     "does not decode cleanly": function(f"{HIDDEN}; .byte 0x06, 0x90"),

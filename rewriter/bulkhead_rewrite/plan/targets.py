@@ -71,7 +71,7 @@ class Targets:
         named = symbols[bisect_left(symbols, start) : bisect_left(symbols, end)]
         return [
             *self.branches_to(start, end),
-            *self._addresses_taken.between(start, end),
+            *(p for p in self._addresses_taken.between(start, end) if not self._is_coincidence(*p)),
             *((address, NOWHERE) for address in named),
         ]
 
@@ -112,6 +112,15 @@ class Targets:
         start, instruction = self._listing.instruction_at(source)
         is_real = is_branch(instruction) and start + instruction.len == source + 5
         return not is_real and self._listing.block_at(source).decodes_cleanly
+
+    def _is_coincidence(self, target: int, source: int) -> bool:
+        """Whether bytes only look like an address: they span two instructions and lead into one."""
+        if not self.program.is_code(source) or self._listing.instruction_at(target)[0] == target:
+            return False
+        start, instruction = self._listing.instruction_at(source)
+        return (
+            start + instruction.len < source + 4 and self._listing.block_at(source).decodes_cleanly
+        )
 
     def _short_branches_in(self, block: Block) -> list[tuple[int, int]]:
         if block not in self._short_branches:
