@@ -74,4 +74,5 @@ def test_a_build_trees_vmlinux_passes(tmp_path):
 @pytest.mark.parametrize("kernel", [*distro.KERNELS, *other_kernels.TREES], indirect=True)
 def test_the_whole_tree_passes(kernel, rewritten):
     counts = accepted(kernel.modules, rewritten.whole_tree(kernel))
-    assert counts["file"] == len(list(kernel.modules.rglob("*.ko*")))
+    holds_image = kernel.image.parent == kernel.modules
+    assert counts["file"] == len(list(kernel.modules.rglob("*.ko*"))) + holds_image
