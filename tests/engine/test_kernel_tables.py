@@ -183,6 +183,23 @@ def test_a_return_that_loses_its_prefix(build, thunk):
 
 
 @either_image
+def test_a_static_call_that_an_apic_driver_will_serve(build):
+    def choose_driver(memory):
+        kernel.redirect(
+            memory, memory.follow(memory["__start_static_call_sites"]), b"\xe8", memory["eoi"]
+        )
+        return memory
+
+    def source(name):
+        call = function(f"listed .static_call_sites, .long 0; call {name}; 1: not %rax")
+        driver = '.data; driver: .quad 0, eoi; after:; .section .apicdrivers, "a"; .quad driver'
+        return call + function("", name) + at("1b", 0x300F, "eoi") + driver
+
+    check_patched(build(source("__SCT__apic_call_eoi")), choose_driver, PATCHED)
+    assert judge.origins(build(source("__SCT__other"))) == []
+
+
+@either_image
 @pytest.mark.parametrize("family", ["call_thunk", "its_thunk"])
 def test_a_retpoline(build, family):
     thunk = f"__x86_indirect_{family}_rax"

@@ -1,11 +1,13 @@
 """.static_call_sites: calls whose target the kernel swaps at run time (arch_static_call_transform).
 
-Only the first target can be foreseen: the one that the site's trampoline jumps to in the file.
+The first target can be foreseen: the one that the site's trampoline jumps to in the file. The calls
+to the APIC have none, and get a function of whichever driver the kernel picks as it boots.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +27,8 @@ _FIELDS = (
 )
 # In place of a call to a function that returns zero (two spellings), warns, or unlocks.
 _INLINED = ("2e2e2e31c0", "66664831c0", "67480fb93a", "3e3ec60700")
+_APIC_CALL = "__SCT__apic_call_"
+_LARGEST_DRIVER = 1024
 
 
 class StaticCalls(BranchTable):
@@ -43,9 +47,30 @@ class StaticCalls(BranchTable):
 
     def destinations(self, targets: Addresses, draft: Draft) -> Iterator[tuple[str, Addresses]]:
         functions = self.first_targets(targets)
-        yield self.cause, functions
-        if call_sites := draft.tables.call_sites:
-            yield from call_sites.destinations(functions, draft)
+        choices, is_apic = [functions], np.isin(targets, self._apic_trampolines)
+        if is_apic.any():
+            choices += [np.where(is_apic, other, functions) for other in self._apic_functions]
+        for chosen in choices:
+            yield self.cause, chosen
+            if call_sites := draft.tables.call_sites:
+                yield from call_sites.destinations(chosen, draft)
+
+    @cached_property
+    def _apic_trampolines(self) -> list[int]:
+        named = self.program.symbols.containing(_APIC_CALL) if self.program.is_image else []
+        return [address for name, address in named if name.startswith(_APIC_CALL)]
+
+    @cached_property
+    def _apic_functions(self) -> list[int]:
+        """Every function that some `struct apic` names, since its layout is not known."""
+        program, found = self.program, set()
+        listing = program.region_named(".apicdrivers")
+        for slot in range(listing.start, listing.end - 7, 8) if listing else ():
+            driver = program.integers_at(np.array([slot]), 8).item()
+            end = min(program.symbols.after(driver) or driver, driver + _LARGEST_DRIVER)
+            members = program.integers_at(np.arange(driver, end, 8), 8)
+            found.update(members[program.in_code(members)].tolist())
+        return sorted(found)
 
     def callees(self, draft: Draft) -> Addresses:
         return self.first_targets(self.program.rel32_targets(self.sites[self.live] + 1))
