@@ -144,6 +144,10 @@ class RewriteResult:
         return self.refused and not self.keep_going
 
     @property
+    def rehashed(self) -> bool:
+        return any(edit.strategy == "rehash" for file in self.files for edit in file.edits)
+
+    @property
     def unprotected(self) -> list[Skipped]:
         """The files that go into the output as they were, although they may hold sequences."""
         refused = [

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
     StrPath = str | os.PathLike[str]
 
+_HALF_REHASHED = (
+    "kCFI type hashes must change, and a file that stays unchanged could trap on the old ones; "
+    "rewrite every file, or move those that --exclude and --keep-going leave out of the input"
+)
+
 
 def rewrite(
     path: StrPath,
@@ -131,6 +136,8 @@ def rewrite(
         is_accounted_for = any(file.confinement for file in tour.files) or result.unprotected
         if job.policies and not is_accounted_for:
             raise job.policies.unused().within(found.root.path)
+        if result.rehashed and result.unprotected:
+            raise InputError(_HALF_REHASHED, found.root.path)
         if result.written:
             staging.commit()
     return result

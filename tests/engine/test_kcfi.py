@@ -13,6 +13,7 @@ from bulkhead_rewrite.plan.type_hashes import stand_in
 from bulkhead_rewrite.program.host import Host
 from bulkhead_rewrite.program.load import load
 from support import judge, miniature
+from support.command import bulkhead, error_line
 from support.loader import Memory
 from support.miniature import function
 from support.process import run
@@ -137,6 +138,16 @@ def test_a_module_follows_its_kernel():
     assert rehashed(caller, replace(REHASH, kernel=stock)).output == caller
     (refusal,) = engine.rewrite_elf(callee, replace(REHASH, kernel=stock)).refusals
     assert "--kernel still uses" in refusal.cause
+
+
+def test_no_file_of_a_tree_is_left_with_the_old_hash(tmp_path):
+    tree = tmp_path / "tree"
+    tree.mkdir()
+    (tree / "callee.ko").write_bytes(miniature.module(preamble("f", UNLUCKY)))
+    (tree / "caller.ko").write_bytes(miniature.module(function(check(UNLUCKY))))
+    assert "could trap" in error_line("rewrite", tree, "--rehash", "--exclude", "caller.ko")
+    assert list(tmp_path.iterdir()) == [tree]
+    assert "every module" in bulkhead("rewrite", tree, "--rehash", status=0).stdout
 
 
 def assembly_module():

@@ -4,6 +4,7 @@ import pytest
 
 from bulkhead_rewrite import engine
 from bulkhead_rewrite.errors import InputError
+from bulkhead_rewrite.explain import explain
 from bulkhead_rewrite.findings import Settings
 from bulkhead_rewrite.program.load import load
 from bulkhead_rewrite.tables import KINDS, Tables, orc_formats
@@ -154,6 +155,7 @@ UNKNOWN = {
     "__bug_table": bug(".long text - ., text - ., text - .; .short 7, 1") * 2,
     "__ex_table": '0: nop; .pushsection __ex_table, "a"; .long 0b - ., 0b - ., 1, 0; .popsection',
     ".altinstructions": alternative(".long 0x75, 0; .byte 5, 3"),
+    ".static_call_sites": "listed .static_call_sites, .long 0, 0; call f;" * 2,
     ".orc_unwind": "orc 8; " + orc_header("55" * 20),
     ".novel_sites": "nop; listed .novel_sites; nop",
 }
@@ -162,7 +164,9 @@ UNKNOWN = {
 @either_file
 @pytest.mark.parametrize("table", UNKNOWN)
 @pytest.mark.parametrize("body", ["", HIDDEN], ids=["clean", "dirty"])
-def test_an_unknown_table_leaves_the_audit_incomplete_and_stops_a_rewrite(build, table, body):
+def test_an_unknown_table_leaves_the_audit_incomplete_and_stops_a_rewrite(
+    build, table, body, tmp_path
+):
     data = build(STRING + RELEASE + function(f"{UNKNOWN[table]}\n{body}"))
     scan = judge.audit(data)
     assert scan.incomplete and len(scan.findings) == len(judge.stored_sequences(data))
@@ -170,3 +174,5 @@ def test_an_unknown_table_leaves_the_audit_incomplete_and_stops_a_rewrite(build,
     assert "8.0.1" in gap and "5.10 to 7.3" in gap and "damaged" not in gap
     with pytest.raises(InputError, match=r"8\.0\.1"):
         judge.attempt(data)
+    (tmp_path / "file").write_bytes(data)
+    assert explain(str(tmp_path / "file"), "f", judge.settings())[0] == [f"INCOMPLETE: {gap}"]

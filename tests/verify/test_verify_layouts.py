@@ -381,3 +381,11 @@ def test_a_wrong_filter_is_rejected(verify, piece, mistake):
     mutant = natively_patched(".Lnew", FILTER.replace(piece, mistake))
     status, report = verify(natively_patched(), mutant)
     assert status == 1 and "not a filter for the write to CR3 alone" in report
+
+
+@pytest.mark.parametrize(("size", "status"), [(8, 1), (10, 0), (12, 0)])
+def test_a_long_site_is_filled_as_the_kernel_fills_it(verify, size, status):
+    """Only the no-ops of 3 to 8 bytes start with 0f, which completes an sidt here."""
+    site = f'alternative 14, ".fill {5 + size}, 1, 0x90", "mov $0x010f0000, %eax"'
+    data = image(function(site))
+    assert verify(data, data)[0] == status

@@ -7,6 +7,7 @@ from .. import engine, note
 from ..containers import unwrap
 from ..errors import InputError
 from ..findings import Edit, Finding, Refusal, Settings
+from ..scan.audit import blocking_gaps
 from .places import Span, resolve
 from .view import View
 
@@ -28,6 +29,10 @@ def _paragraphs(data: bytes, place: str, settings: Settings) -> Iterator[list[st
     audit = engine.audit(data, settings)
     now = View(audit.scanner.program, audit.scanner.draft.tables)
     wanted = resolve(now.program, place)
+    if audit.scan.incomplete:
+        yield [
+            f"INCOMPLETE: {gap}" for gap in blocking_gaps(now.program, audit.scanner.draft.tables)
+        ]
 
     def is_wanted(span: Span) -> bool:
         return any(span.touches(other) for other in wanted)

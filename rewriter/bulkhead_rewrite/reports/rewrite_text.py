@@ -171,7 +171,7 @@ def notes(result: RewriteResult) -> list[str]:
         if fates[fate]
     ]
     lines += signing_notes(result)
-    lines += [REHASHED] * any(e.strategy == "rehash" for file in result.files for e in file.edits)
+    lines += [REHASHED] * result.rehashed
     lines += [f"--exclude {glob} matches no kernel code." for glob in result.unused_globs]
     if confined := [file.confinement for file in result.files if file.confinement]:
         lines.append(

@@ -38,6 +38,9 @@ class StaticCalls(BranchTable):
     constant_forms = (NOPS[5], bytes([RET]) + traps(4), *map(bytes.fromhex, _INLINED))
     cause = "static call"
 
+    def probe(self) -> bool:
+        return len(self.live) == len(self.rows)
+
     def first_targets(self, trampolines: Addresses) -> Addresses:
         kernel = self.program.kernel
         if not kernel:

@@ -14,6 +14,7 @@ PARAVIRT_FEATURE = -1
 """Stands for apply_paravirt() having run, as if that were a CPU feature."""
 NOPS = [b"", *map(bytes.fromhex, ("90", "6690", "0f1f00", "0f1f4000", "0f1f440000"))]
 NOPS += map(bytes.fromhex, ("660f1f440000", "0f1f8000000000", "0f1f840000000000"))
+_LONGEST_NOP = 11
 _FLAG_NOT, _FLAG_DIRECT_CALL = 1, 2
 
 Features = frozenset[int] | None
@@ -111,9 +112,7 @@ class Text:
         )
         if patch.padding > 1 and stored.startswith(blank) and not stored.endswith(blank):
             raise self._unsound(patch, "the kernel would take code for the site's padding")
-        while len(code) < len(patch.site):
-            code += NOPS[min(len(patch.site) - len(code), len(NOPS) - 1)]
-        return code
+        return code + _filler(len(patch.site) - len(code), patch)
 
     def _paravirt_call(self, patch: Patch) -> bytes:
         """The hypervisor picks the function, so any address that tells the slots apart will do."""
@@ -153,6 +152,16 @@ class Text:
 
     def _unsound(self, patch: Patch, problem: str) -> Unsound:
         return Unsound(self.program.place(patch.site.start), problem)
+
+
+def _filler(size: int, patch: Patch) -> bytes:
+    """A kernel that relocates replacements fills the rest with one instruction (add_nop)."""
+    if not patch.relocates_everything or size < len(NOPS):
+        return NOPS[8] * (size // 8) + NOPS[size % 8]
+    if size <= _LONGEST_NOP:
+        return b"\x66" * (size - 9) + b"\x2e" + NOPS[8]
+    jump = bytes([0xEB, size - 2]) if size < 128 else b"\xe9" + (size - 5).to_bytes(4, "little")
+    return jump.ljust(size, b"\xcc")
 
 
 def _shortened(jump: bytes, patch: Patch) -> bytes:
