@@ -43,7 +43,7 @@ class _Fragile(NamedTuple):
     symbols: re.Pattern[str]
     exceptions: list[str]
     ranges: list[tuple[int, int]]
-    allows_veneers: bool
+    allows: set[str]  # "veneers", "exits" or both
     reason: str
 
 
@@ -120,11 +120,12 @@ class Obstacles:
 
     def check_veneer(self, unit: Unit) -> None:
         self.check_editable(unit)
-        self.check_not_fragile(unit.start, for_veneer=True)
+        self.check_not_fragile(unit.start, "veneers")
 
     def check_movable(self, unit: Unit) -> None:
         self.check_editable(unit)
-        self.check_not_fragile(unit.start)
+        is_return = [type(entry.table) for entry in unit.entries] == [Returns]
+        self.check_not_fragile(unit.start, "exits" if is_return else None)
         for instruction in unit.instructions:
             if not (unit.is_span and instruction.code == Code.INT3):
                 self.check_instruction(instruction)
@@ -208,14 +209,14 @@ class Obstacles:
             for start in block.starts[index : block.index_of(address) + 1]
         )
 
-    def check_not_fragile(self, address: int, for_veneer: bool = False) -> None:
-        if reason := self.fragile_reason(address, for_veneer):
+    def check_not_fragile(self, address: int, edit: str | None = None) -> None:
+        if reason := self.fragile_reason(address, edit):
             raise Impossible(reason)
 
-    def fragile_reason(self, address: int, for_veneer: bool = False) -> str | None:
+    def fragile_reason(self, address: int, edit: str | None = None) -> str | None:
         names = self.program.source_names_for(address) if self._fragile else []
         for rule in self._fragile:
-            if not (for_veneer and rule.allows_veneers) and (
+            if edit not in rule.allows and (
                 any(low <= address <= high for low, high in rule.ranges)
                 or any(rule.symbols.match(name) and name not in rule.exceptions for name in names)
             ):
@@ -233,7 +234,7 @@ class Obstacles:
                 re.compile("|".join(map(fnmatch.translate, rule["symbols"])) or "(?!)"),
                 rule.get("except", []),
                 resolved(rule.get("ranges", [])),
-                rule.get("veneers", False),
+                {edit for edit in ("veneers", "exits") if rule.get(edit)},
                 rule["reason"],
             )
             for rule in (load_data("fragile.toml")["code"] if self.program.is_image else ())

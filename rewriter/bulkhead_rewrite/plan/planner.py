@@ -12,7 +12,7 @@ from .ops import Impossible
 from .paravirt_filter import paravirt_filters
 from .replacements import replacement_edits
 from .room import FAR_SKIPS, NEAR_SKIPS
-from .veneers import veneers
+from .veneers import replacement_veneers, veneers
 
 Strategy = Callable[[Editor, Hit], Iterator[Attempt]]
 
@@ -24,6 +24,7 @@ _FOR_CODE: tuple[Strategy, ...] = (
     detours,
     replacement_edits,
     hops,
+    replacement_veneers,
 )
 _FOR_GATES: tuple[Strategy, ...] = (detours, replacement_edits, hops)
 _FOR_REPLACEMENTS: tuple[Strategy, ...] = (reencodings, replacement_edits)

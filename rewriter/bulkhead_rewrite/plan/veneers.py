@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..scan.matcher import Hit
+from ..tables.alternatives import Alternatives
 from ..tables.call_depth import PADDING_CAUSE, CallSites
 from ..tables.jump_labels import JumpLabels
 from ..x86 import NOP
@@ -22,7 +23,20 @@ def veneers(editor: Editor, hit: Hit) -> Iterator[Attempt]:
             yield partial(_veneer, editor, unit)
 
 
-def _veneer(editor: Editor, unit: Unit) -> None:
+def replacement_veneers(editor: Editor, hit: Hit) -> Iterator[Attempt]:
+    """For a call that the kernel copies to a site which cannot move."""
+    for entry in (form.entry for form in hit.forms if form.entry and form.source is not None):
+        obstacles, unit = editor.obstacles, editor.unit_at(entry.target)
+        only_exits = obstacles.fragile_reason(entry.site) and not obstacles.fragile_reason(
+            entry.site, "exits"
+        )
+        is_direct = isinstance(entry.table, Alternatives) and entry.table.is_direct_call(entry)
+        if only_exits and unit.instruction.is_call_near and not is_direct:
+            yield partial(_veneer, editor, unit, entry.site)
+
+
+def _veneer(editor: Editor, unit: Unit, site: int | None = None) -> None:
+    """`site` is where the branch runs, if it is part of a replacement."""
     draft = editor.draft
     keys = [entry for entry in unit.entries if isinstance(entry.table, JumpLabels)]
     is_counted = any(isinstance(entry.table, CallSites) for entry in unit.entries)
@@ -36,7 +50,9 @@ def _veneer(editor: Editor, unit: Unit) -> None:
     assert target is not None
     is_call = unit.instruction.is_call_near
     state = draft.unwind.function_entry_state if is_call else original.states[0][1]
-    padding = _padding(editor, target, state) if is_counted else []
+    padding = (
+        _padding(editor, target, state) if is_counted or (site and draft.tables.call_sites) else []
+    )
     ops = [*padding, jump(target, state, field.fixup if field else None), trap(state)]
     vacate(draft, unit.start, unit.end, original.code)
 
@@ -50,7 +66,8 @@ def _veneer(editor: Editor, unit: Unit) -> None:
             draft.set(draft.counted, address, True)
         return [(unit.start, unit.end)]
 
-    editor.record(Change("veneer", unit.start, unit.end, (editor.add_code(unit.start, ops, link),)))
+    added = editor.add_code(site or unit.start, ops, link)
+    editor.record(Change("veneer", unit.start, unit.end, (added,), site=site))
 
 
 def _divert_callers(editor: Editor, function: int) -> None:

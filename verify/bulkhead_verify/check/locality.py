@@ -8,11 +8,17 @@ from bulkhead_verify.check.monitor import Monitor
 from bulkhead_verify.check.program import KEXEC_BOUNDS
 
 _PAGE_BITS = 21
-# The kernel runs copies of these elsewhere, or compares interrupted addresses with them.
-_PINNED_RANGES = (
+# The kernel runs copies of these elsewhere.
+_COPIED_RANGES = (
     KEXEC_BOUNDS,
     ("ftrace_caller", "ftrace_caller_end"),
     ("ftrace_regs_caller", "ftrace_regs_caller_end"),
+)
+_COPIED_FUNCTIONS = frozenset(
+    ("relocate_kernel", "identity_mapped", "swap_pages", "core_restore_code", "__enc_copy")
+) | {"virtual_mapped"}
+# It compares interrupted addresses with these.
+_COMPARED_RANGES = (
     ("repeat_nmi", "end_repeat_nmi"),
     ("entry_SYSCALL_64", "entry_SYSCALL_64_safe_stack"),
     ("entry_SYSCALL_compat", "entry_SYSCALL_compat_safe_stack"),
@@ -20,9 +26,7 @@ _PINNED_RANGES = (
     ("entry_SYSRETL_compat_unsafe_stack", "entry_SYSRETL_compat_end"),
     ("entry_SYSENTER_compat", "__end_entry_SYSENTER_compat"),
 )
-_PINNED_FUNCTIONS = frozenset(
-    ("relocate_kernel", "identity_mapped", "swap_pages", "core_restore_code", "__enc_copy")
-) | {"native_irq_return_iret", "asm_load_gs_index", "int3_selftest_ip", "virtual_mapped"}
+_COMPARED_FUNCTIONS = frozenset(("native_irq_return_iret", "asm_load_gs_index", "int3_selftest_ip"))
 _NOT_64_BIT = frozenset(("pvh_start_xen",))
 
 
@@ -45,14 +49,29 @@ def objection(edits: Edits, entry: int, addresses: set[int]) -> str | None:
     between = partial(edits.old.program.is_between, entry)
     if not _NOT_64_BIT.isdisjoint(names):
         return "this code also runs in 32-bit mode, which is not modelled"
-    pinned = not _PINNED_FUNCTIONS.isdisjoint(names) or any(between(*r) for r in _PINNED_RANGES)
-    if pinned and elsewhere:
+    is_copied = not _COPIED_FUNCTIONS.isdisjoint(names) or any(between(*r) for r in _COPIED_RANGES)
+    is_watched = _is_compared(edits, entry) and not all(_leads_away(edits, a) for a in elsewhere)
+    if (is_copied or is_watched) and elsewhere:
         return "the kernel copies this code or compares addresses with it, so none of it may move"
     if between("__entry_text_start", "__entry_text_end"):
         first, last = (symbols[f"__entry_text_{end}"] >> _PAGE_BITS for end in ("start", "end"))
         if any(not first <= address >> _PAGE_BITS <= last for address in elsewhere):
             return "entry code leaves the pages that are mapped under the user's page tables"
     return None
+
+
+def _is_compared(edits: Edits, address: int) -> bool:
+    program = edits.old.program
+    in_range = any(program.is_between(address, *bounds) for bounds in _COMPARED_RANGES)
+    return in_range or not _COMPARED_FUNCTIONS.isdisjoint(program.function_names(address))
+
+
+def _leads_away(edits: Edits, address: int) -> bool:
+    """Whether a new instruction only carries on a call or return that has left such code."""
+    instruction = edits.new.fetch(address, None).instruction
+    if not instruction or instruction.kind is not Kind.JUMP:
+        return bool(instruction and instruction.kind is Kind.NOP)
+    return instruction.target is not None and not _is_compared(edits, instruction.target)
 
 
 def _monitors_objection(
