@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from bulkhead_verify.errors import LostGuest
+from bulkhead_verify.errors import VerifyError
 from bulkhead_verify.guest import boot
 from bulkhead_verify.initramfs import Initramfs
 from bulkhead_verify.machine import Machine
@@ -49,7 +49,7 @@ def test_image_and_module_call_each_other_through_the_new_hash(image, mode, tmp_
         assert "the image's call gave 43" in log and "the module's calls gave 42 and 7" in log
         assert "Using kCFI" in log and "CFI failure" not in log
     with (
-        pytest.raises(LostGuest, match="CFI failure"),
+        pytest.raises(VerifyError, match=r"RIP: 0010:init_module\S* \[typed\]"),
         boot(image, initramfs, Machine(command_line=mode)) as guest,
     ):
         guest.check("insmod /stock.ko")
