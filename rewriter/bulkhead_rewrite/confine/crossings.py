@@ -26,13 +26,17 @@ _RELATIVE = (elf.R_X86_64_PC32, elf.R_X86_64_PLT32)
 _ABSOLUTE = (elf.R_X86_64_64, elf.R_X86_64_32, elf.R_X86_64_32S)
 _INDIRECT = (FlowControl.INDIRECT_BRANCH, FlowControl.INDIRECT_CALL)
 # These list code without leading to it, like the tables that `kind_named` knows.
-_LISTS_OF_CODE = (Orc.name, "_error_injection_whitelist", "_kprobe_blacklist")
+_LISTS_OF_CODE = (
+    Orc.name,
+    "_error_injection_whitelist",
+    "_kprobe_blacklist",
+    "__patchable_function_entries",
+)
 # With these sections, the kernel writes branches that pass no gate, or expects what stubs lack.
 _UNSUPPORTED = {
     ".static_call.text": "defines static calls, which the kernel would point past the gates",
     ".parainstructions": "has paravirt calls; build its kernel without CONFIG_PARAVIRT",
     "__mcount_loc": "has ftrace sites; build its kernel without CONFIG_FUNCTION_TRACER",
-    ".call_sites": "has call-depth sites; build its kernel without CONFIG_CALL_THUNKS",
     ".ibt_endbr_seal": "needs endbr64 in its stubs; build its kernel without CONFIG_X86_KERNEL_IBT",
 }
 

@@ -25,7 +25,11 @@ def is_unbounded(name: str) -> bool:
 
 def clauses(name: str, types: Btf | None) -> tuple[Clause, ...]:
     """Return the clauses that an import's exit gate needs, with sizes taken from `types`."""
-    return tuple(_clause(text, types) for text in _entries().get(name, {}).get("clauses", ()))
+    entry = _entries().get(name, {})
+    newer = entry.get("newer")
+    if newer and types and types.structure(newer["type"]):
+        entry = newer
+    return tuple(_clause(text, types) for text in entry.get("clauses", ()))
 
 
 @cache

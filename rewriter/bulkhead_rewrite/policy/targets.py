@@ -18,7 +18,7 @@ TARGET = re.compile(
 )
 CHANGE_CREDENTIALS = ("commit_creds", "override_creds", "prepare_kernel_cred")
 
-_CREDENTIALS = ("slab:cred_jar", "data:init_cred")
+_CREDENTIALS = ("slab:cred", "slab:cred_jar", "data:init_cred")  # Linux 6.1 has the second
 _REFERENCE_COUNT = 8
 _FORBIDDEN = {
     r"(?:data|percpu):_*bulkhead_[\w.]*": "it belongs to the monitor",

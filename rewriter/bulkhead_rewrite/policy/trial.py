@@ -50,7 +50,7 @@ def run(trial: LearningRun) -> LearningResult:
     try:
         directories = list(map(Path, trial.modules))
         subject = Subject.read(Path(trial.kernel), directories, policy=Path(trial.policy))
-        machine = Machine(companion.CPU_WITH_PKS, command_line=f"bulkhead.learn {trial.append}")
+        machine = Machine(boot_test.cpu_for(subject), command_line=f"bulkhead.learn {trial.append}")
         machine = replace(machine, memory_mib=trial.memory_mib or boot_test.memory_for(subject))
         initramfs = _initramfs(trial, subject, files)
         with guest.boot(subject.kernel, initramfs, machine, timeout=trial.timeout) as running:

@@ -25,7 +25,11 @@ def memory_for(subject: Subject) -> int:
 
 def cpu_for(subject: Subject) -> str:
     """Return the default CPU model, which has PKS if the kernel has the PKS monitor."""
-    return companion.CPU_WITH_PKS if subject.monitor else Machine().cpu
+    if not subject.monitor:
+        return Machine().cpu
+    return (
+        companion.INTEL_CPU_WITH_PKS if subject.monitor.boots_on_intel else companion.CPU_WITH_PKS
+    )
 
 
 def boot_test(

@@ -1,6 +1,6 @@
 """Recognise the companion kernel's PKS monitor, and read the status that it reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..base import kallsyms
 from ..base.addresses import unsigned
@@ -9,6 +9,7 @@ from ..vm.guest import Guest
 from .results import MonitorStatus
 
 CPU_WITH_PKS = "max"
+INTEL_CPU_WITH_PKS = "max,vendor=GenuineIntel"
 MOST_SEQUENCES = 12
 """The monitor's text may hold no more sequences than this."""
 
@@ -22,6 +23,8 @@ class MonitorLayout:
 
     text: range
     data: range
+    boots_on_intel: bool = False
+    """The first companion kernel reads the operand of VERW from text, and so panics there."""
 
     @classmethod
     def read(cls, rodata: bytes, address: int) -> "MonitorLayout | None":
@@ -40,13 +43,13 @@ class MonitorLayout:
             start, end = (unsigned(symbols[name]) for name in names)
             return range(start, end)
 
-        return cls(bounds("text"), bounds("data"))
+        operand = unsigned(symbols.get("x86_verw_sel", 0))
+        return cls(bounds("text"), bounds("data"), operand >= unsigned(symbols.get("_etext", 1)))
 
     def slid(self, by: int) -> "MonitorLayout":
         """Return the layout once KASLR has moved the kernel by `by` bytes."""
-        return MonitorLayout(
-            *(range(part.start + by, part.stop + by) for part in (self.text, self.data))
-        )
+        text, data = (range(part.start + by, part.stop + by) for part in (self.text, self.data))
+        return replace(self, text=text, data=data)
 
 
 def status(guest: Guest) -> MonitorStatus:

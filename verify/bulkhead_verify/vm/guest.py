@@ -128,7 +128,7 @@ def start(
     with ours, theirs, our_qmp, their_qmp, directory as scratch:
         console = Path(scratch, "console")
         command = [
-            str(host.program("qemu-system-x86_64")),
+            str(host.program(machine.emulator)),
             *machine.qemu_options(),
             *("-chardev", f"socket,id=steps,fd={theirs.fileno()}"),
             *("-serial", "stdio", "-serial", "chardev:steps"),

@@ -1,6 +1,7 @@
 """Parse the kernel's log, and find the warnings that one boot has and another lacks."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 KERN_WARNING = 4
@@ -16,19 +17,21 @@ _DUMP = re.compile(
     r"^Modules linked in:.*?^---\[ end trace \w+ \]---$\n?", re.DOTALL | re.MULTILINE
 )
 
-_EXPECTED = re.compile(
+# These depend on how the host scheduled QEMU, not on the kernel or on what it runs.
+_HOST_TIMING = (
+    r"^hrtimer: interrupt took",
+    r"^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT|PIT calibration deviates)",
+    r"^hpet: Lost \d+ RTC interrupts",
+    r"^APIC calibration not consistent with PM-Timer",
+    r"^clocksource: Long readout interval",
+)
+_USUALLY_EXPECTED = (
     # A changed module has lost its distributor's signature.
-    r"module verification failed: signature and/or required key missing"
-    # These depend on how the host scheduled QEMU, not on the kernel.
-    r"|^hrtimer: interrupt took"
-    r"|^tsc: (Fast TSC calibration failed|Unable to calibrate against PIT|PIT calibration deviates)"
-    r"|^hpet: Lost \d+ RTC interrupts"
-    r"|^APIC calibration not consistent with PM-Timer"
-    r"|^clocksource: Long readout interval"
-    r"|^sched: (RT throttling activated|DL replenish lagged)"
-    r"|^workqueue: .* hogged CPU"
-    # Two ticks passed while the qdisc dequeued one packet.
-    r"|^htb: too many events!"
+    r"module verification failed: signature and/or required key missing",
+    # Emulation is slow.
+    r"^sched: (RT throttling activated|DL replenish lagged)",
+    r"^workqueue: .* hogged CPU",
+    r"^htb: too many events!",
 )
 
 
@@ -61,11 +64,17 @@ class KernelLog:
         texts = (message.text for message in self.messages if message.level <= KERN_WARNING)
         return _DUMP.sub("", "\n".join(texts)).splitlines()
 
-    def warnings_beyond(self, baseline: "KernelLog") -> list[str]:
-        """List the warnings that `baseline` lacks, ignoring numbers and the host's timing."""
+    def warnings_beyond(
+        self, baseline: "KernelLog", expected: Sequence[str] = _USUALLY_EXPECTED
+    ) -> list[str]:
+        """List the warnings that `baseline` lacks, ignoring numbers and the host's timing.
+
+        Those that match a regular expression in `expected` are left out too.
+        """
         known = {_NUMBER.sub("#", text) for text in baseline.warnings()}
+        ignored = re.compile("|".join([*_HOST_TIMING, *expected]))
         return [
             text
             for text in self.warnings()
-            if _NUMBER.sub("#", text) not in known and not _EXPECTED.search(text)
+            if _NUMBER.sub("#", text) not in known and not ignored.search(text)
         ]

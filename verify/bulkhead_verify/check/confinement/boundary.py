@@ -21,7 +21,11 @@ RETPOLINE = "__x86_indirect_thunk_"
 """The start of a retpoline's name, which its register completes."""
 
 _BRANCHES = (Kind.CALL, Kind.JUMP, Kind.BRANCH)
-_NEVER_FOLLOWED = ("_error_injection_whitelist", "_kprobe_blacklist")
+_NEVER_FOLLOWED = (
+    "_error_injection_whitelist",
+    "_kprobe_blacklist",
+    "__patchable_function_entries",
+)
 # The opcode and ModRM byte of an indirect call or jump, and those of a RIP-relative lea.
 _MAYBE_INDIRECT = re.compile(rb"\xff(?=[\x10-\x2f\x50-\x6f\x90-\xaf\xd0-\xef])")
 _MAYBE_LEA = re.compile(rb"\x8d(?=[\x05\x0d\x15\x1d\x25\x2d\x35\x3d])")

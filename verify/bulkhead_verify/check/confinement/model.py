@@ -29,7 +29,7 @@ _PATCHED_BACK = (tables.RETPOLINES, tables.STATIC_CALLS)
 # With these, the kernel writes branches that pass no gate, or needs what a stub lacks.
 _CANNOT_BE_CONFINED = (
     ".static_call.text",
-    *(tables.PARAVIRT, tables.FTRACE, tables.CALLS, tables.ENDBR),
+    *(tables.PARAVIRT, tables.FTRACE, tables.ENDBR),
 )
 
 
