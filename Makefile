@@ -3,7 +3,7 @@
 PYTHON ?= python3
 # Test processes. Each may run a guest, which takes one core and up to 3 GiB.
 JOBS ?= 2
-# A marker whose tests to leave out. The companion kernel builds only on Debian 12.
+# A marker whose tests to leave out, such as `companion`.
 WITHOUT ?=
 SUITE ?= trixie
 
@@ -12,17 +12,17 @@ BIN := .venv/bin
 MAKE_VENV := test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal --durations=10
 SHELL_SCRIPTS := .ci/run scripts/build-deb scripts/checkpatch scripts/install-packages \
-	packaging/debian/postinst packaging/debian/prerm kernel-config/build.sh \
-	$(shell find rewriter verify tests kernel-config/workloads -name '*.sh')
+	packaging/debian/postinst packaging/debian/prerm \
+	$(shell find rewriter verify tests kernel-config -name '*.sh')
 
-.PHONY: test test-in quick accept survey bench lint demo deb kernel policies setup clean
+.PHONY: test test-in quick accept survey bench lint demo deb kernel kernel-deb policies setup clean
 
 test: lint
 	$(PYTEST) -m "not accept$(LEFT_OUT)"
 
 # The same in a debootstrap root of SUITE, which takes root.
 test-in: setup
-	PYTHONPATH=tests $(BIN)/python scripts/in_root.py $(SUITE) make test JOBS=$(JOBS) WITHOUT=companion
+	PYTHONPATH=tests $(BIN)/python scripts/in_root.py $(SUITE) make test JOBS=$(JOBS) WITHOUT=$(WITHOUT)
 
 quick: lint
 	$(PYTEST) -m "not kernel and not accept"
@@ -56,19 +56,25 @@ deb: build/packages-installed-for-deb
 kernel: setup
 	kernel-config/build.sh build/kernel
 
+# A package for production, of the server configuration or of the one in CONFIG. It confines the
+# modules that have a policy in the directory POLICIES. See docs/companion/kernel.md.
+kernel-deb: setup
+	kernel-config/build.sh $(if $(CONFIG),--config "$(CONFIG)",--server) \
+		$(if $(POLICIES),--policies "$(POLICIES)") build/kernel-server
+	kernel-config/package.sh build/kernel-server dist
+
 # Add to kernel-config/policies what the workloads need, or those named in ONLY.
 policies: kernel
 	kernel-config/workloads/learn.sh build/kernel $(ONLY)
 	kernel-config/build.sh build/kernel
 
 # Tests start the program thousands of times, and Python may have been told to cache nothing.
-setup: .venv/installed build/debian/linux-source-6.1.done
+setup: .venv/installed build/debian/linux-source-6.12.done
 	@$(BIN)/python -m compileall -q rewriter verify
 
-# For scripts/checkpatch. Debian 13 does not have the package, so it is unpacked, not installed.
-build/debian/linux-source-6.1.done: | .venv/installed
-	PYTHONPATH=tests $(BIN)/python -c 'from support.kernels import apt; \
-		apt.unpack("linux-source-6.1", options=apt.debian_12())'
+# For scripts/checkpatch.
+build/debian/linux-source-6.12.done: | .venv/installed
+	PYTHONPATH=tests $(BIN)/python -c 'from support.kernels import apt; apt.unpack("linux-source-6.12")'
 
 build/packages-installed: scripts/install-packages
 	scripts/install-packages

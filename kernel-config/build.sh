@@ -1,5 +1,5 @@
 #!/bin/sh
-# build.sh DIR [CONFIG_NAME...]: build the companion kernel.
+# build.sh [OPTION...] DIR [CONFIG_NAME...]: build the companion kernel.
 # Run again, it redoes only what changed.
 #
 #   DIR/bzImage, DIR/vmlinux, DIR/lib/modules/VERSION/   rewritten; confined, if in policies/
@@ -7,7 +7,16 @@
 #   DIR/policies/                                        policies/, bound to these modules
 #   DIR/policy                                           for /etc/bulkhead/policy in the initramfs
 #
-# Options that are named are turned off. That makes a kernel to compare with: DIR/bzImage alone.
+# By default the configuration is config/server/ with config/testing/, and the modules that have a
+# policy in policies/ are confined.
+#
+#   --server          leave out config/testing/, and confine no module
+#   --config FILE     start from this .config, list what has to be off, and confine no module
+#   --policies DIR    confine the modules that have a policy there
+#   --configure-only  stop once DIR/objects/.config is written
+#   --stock           apply no patch, which makes the same kernel without the monitor
+#
+# A CONFIG_NAME is turned off. That also makes a kernel to compare with: DIR/bzImage alone.
 #
 # BULKHEAD_REWRITE names the rewriter; by default, the one that `make setup` installs.
 set -eu
@@ -17,21 +26,54 @@ fail() {
 	exit 2
 }
 
-if [ $# -lt 1 ] || [ -z "$1" ]; then
-	fail "usage: $0 DIR [CONFIG_NAME...]"
-fi
 here=$(dirname "$(realpath "$0")")
 checkout=$(dirname "$here")
+usage="usage: $0 [--server | --config FILE] [--policies DIR] [--configure-only] [--stock] DIR [CONFIG_NAME...]"
+profile=testing own_config='' policies='' configure_only='' stock=''
+while [ $# -gt 0 ]; do
+	case $1 in
+	--server) profile=server ;;
+	--configure-only) configure_only=y ;;
+	--stock) stock=y ;;
+	--config)
+		[ -f "${2-}" ] || fail "${2-}: not a file; give --config a kernel's .config"
+		profile=own own_config=$(realpath -- "$2")
+		shift
+		;;
+	--policies)
+		[ -d "${2-}" ] || fail "${2-}: not a directory; give --policies one that holds NAME.policy files"
+		policies=$(realpath -- "$2")
+		shift
+		;;
+	-*) fail "$usage" ;;
+	*) break ;;
+	esac
+	shift
+done
+[ -n "${1-}" ] || fail "$usage"
+[ $profile != testing ] || policies=${policies:-$here/policies}
 out=$(realpath -m -- "$1")
 source=$out/source
 objects=$out/objects
-package=linux-source-6.1
+package=linux-source-6.12
 outputs="bzImage vmlinux lib unrewritten policies policy"
 shift
 without=$*
 
+# The options of the fragments. Where two set the same option, the later one counts.
+fragments() {
+	{
+		cat "$here"/config/server/*.config
+		[ $profile = server ] || cat "$here"/config/testing/*.config
+		cat "$here/config/monitor.config"
+	} | tac | awk -F= '/^CONFIG_/ && !seen[$1]++' | tac
+}
+
+if [ $profile = own ] && [ -n "$without$stock" ]; then
+	fail "--config takes neither --stock nor a CONFIG_NAME; change the file instead"
+fi
 for option; do
-	cat "$here"/config/*.config | sed -n 's/^\(CONFIG_[^=]*\)=.*/\1/p' | grep -qxFe "$option" ||
+	fragments | cut -d= -f1 | grep -qxFe "$option" ||
 		fail "$option: not set in $here/config; name an option that is"
 done
 case $out in
@@ -76,7 +118,7 @@ fetch() {
 	if [ -d "$source" ] && [ -n "$have" ] && dpkg --compare-versions "$offered" le "$have"; then
 		return
 	fi
-	[ -n "$offered" ] || fail "apt does not offer $package; use Debian 12, and run apt-get update"
+	[ -n "$offered" ] || fail "apt does not offer $package; use Debian 12 or 13, and run apt-get update"
 	echo "Fetching $package $offered"
 	rm -rf "$out/fetch"
 	mkdir -p "$out/fetch/source"
@@ -101,13 +143,15 @@ apply() {
 	staged=$out/staged
 	rm -rf "$staged"
 	cp -r "$out/pristine" "$staged"
-	for patch in "$here"/patches/*.patch; do
-		patch -s -f -p1 --fuzz=0 --no-backup-if-mismatch -d "$staged" <"$patch" ||
-			fail "$patch: does not apply to this $package; update the patch"
-	done
-	cp -r "$here/overlay/." "$staged"
-	mkdir "$staged/arch/x86/bulkhead/gate-stubs"
-	cp "$here"/../gate-stubs/*.h "$staged/arch/x86/bulkhead/gate-stubs"
+	if [ -z "$stock" ]; then
+		for patch in "$here"/patches/*.patch; do
+			patch -s -f -p1 --fuzz=0 --no-backup-if-mismatch -d "$staged" <"$patch" ||
+				fail "$patch: does not apply to this $package; update the patch"
+		done
+		cp -r "$here/overlay/." "$staged"
+		mkdir "$staged/arch/x86/bulkhead/gate-stubs"
+		cp "$here"/../gate-stubs/*.h "$staged/arch/x86/bulkhead/gate-stubs"
+	fi
 
 	(cd "$out/applied" && find . -type f) | while read -r file; do
 		[ -f "$staged/$file" ] || rm -f "$source/$file"
@@ -120,31 +164,43 @@ apply() {
 }
 
 wanted_options() {
-	edits=
+	edits=${stock:+/^CONFIG_BULKHEAD/d;}
 	for option in $without; do
 		edits="$edits s/^$option=.*/# $option is not set/;"
 	done
-	sed "$edits" "$here"/config/*.config
+	fragments | sed "$edits"
 }
 
-configure() {
-	inputs=$(wanted_options | cat - "$source/arch/x86/bulkhead/Kconfig" | cksum)
-	if is_current config "$inputs" && [ -f "$objects/.config" ]; then
-		return
-	fi
-	rm -f "$out/config.sum"
+configure_from_fragments() {
 	# Start from nothing, as tinyconfig does, but in one step: each one rebuilds what it touches.
-	wanted_options | cat "$source/kernel/configs/tiny-base.config" - >"$out/wanted.config"
+	wanted_options >"$out/wanted.config"
 	kbuild KCONFIG_ALLCONFIG="$out/wanted.config" allnoconfig
 	# Kconfig drops an option without a word when its dependencies are not met.
-	if dropped=$(wanted_options | grep '^CONFIG_' | grep -vxFf "$objects/.config"); then
+	if dropped=$(wanted_options | grep '^CONFIG_' | grep -v '=n$' | grep -vxFf "$objects/.config"); then
 		fail "$here/config: Kconfig dropped $(echo "$dropped" | xargs); add what they depend on"
 	fi
 	for option in $without; do
 		! grep -q "^$option=" "$objects/.config" ||
 			fail "$option: Kconfig kept it on; also name what selects it"
 	done
-	finished config "$inputs"
+}
+
+configure() {
+	inputs=$({
+		wanted_options
+		[ -n "$stock" ] || cat "$source/arch/x86/bulkhead/Kconfig"
+		[ -z "$own_config" ] || cat "$own_config" "$here/adapt_config.py"
+	} | cksum)
+	if ! is_current config "$inputs" || [ ! -f "$objects/.config" ]; then
+		rm -f "$out/config.sum" "$out/config.changes"
+		if [ -n "$own_config" ]; then
+			python3 "$here/adapt_config.py" "$own_config" "$source" "$objects" >"$out/config.changes"
+		else
+			configure_from_fragments
+		fi
+		finished config "$inputs"
+	fi
+	[ -z "$own_config" ] || cat "$out/config.changes"
 }
 
 dates_in() {
@@ -162,7 +218,7 @@ compile() {
 	# Kbuild does not know what the rewriter is made of. Policies have no bearing on vmlinux.
 	inputs="$rewriter $(contents_of rewriter patterns gate-stubs \
 		\( -name policy -o -name confine -o -name imports.toml -o -name objects.toml \) -prune -o)"
-	if ! is_current rewriter "$inputs"; then
+	if [ -z "$stock" ] && ! is_current rewriter "$inputs"; then
 		rm -f "$objects/vmlinux"
 		finished rewriter "$inputs"
 	fi
@@ -176,11 +232,15 @@ compile() {
 	finished objects "$inputs $(dates_in "$objects")"
 }
 
+built_modules() {
+	sed 's/\.o$/.ko/' "$objects/modules.order"
+}
+
 # Keep a copy of each module without DWARF, and its types beside it as NAME.btf.
 describe() {
 	command -v pahole >/dev/null || fail "pahole: not found; run make setup"
 	# shellcheck disable=SC2016 # The inner shell expands these.
-	(cd "$objects" && xargs -r -n 8 -P "$(nproc)" sh -ec '
+	(cd "$objects" && built_modules | xargs -r -n 8 -P "$(nproc)" sh -ec '
 		for module; do
 			copy=$0/$module
 			[ ! -f "$copy" ] || [ -z "$(find "$copy" -newer "$module")" ] || continue
@@ -188,7 +248,7 @@ describe() {
 			pahole --btf_encode_detached="${copy%.ko}.btf" "$module"
 			strip --strip-debug -o "$copy.new" "$module"
 			mv "$copy.new" "$copy"
-		done' "$out/described" <modules.order) || fail "cannot make the modules' BTF; see above"
+		done' "$out/described") || fail "cannot make the modules' BTF; see above"
 }
 
 have_outputs() {
@@ -201,9 +261,9 @@ have_outputs() {
 publish() {
 	inputs=$(cd "$objects" && {
 		cat "$out/rewriter.sum"
-		contents_of rewriter patterns kernel-config -path 'kernel-config/*' \
-			! -path 'kernel-config/policies*' -prune -o
-		xargs cksum arch/x86/boot/bzImage vmlinux "$source/scripts/Makefile.modinst" <modules.order
+		contents_of rewriter patterns
+		[ ! -d "$policies" ] || contents_of "$policies"
+		built_modules | xargs cksum arch/x86/boot/bzImage vmlinux "$source/scripts/Makefile.modinst"
 	} | cksum)
 	if is_current outputs "$inputs" && have_outputs; then
 		return
@@ -212,13 +272,13 @@ publish() {
 	rm -rf "$new" "$out/old" "$out/outputs.sum"
 	mkdir -p "$new/unrewritten/modules" "$new/policies" "$out/old" "$out/described"
 	describe
-	sed 'p; s/\.ko$/.btf/' "$objects/modules.order" |
+	built_modules | sed 'p; s/\.ko$/.btf/' |
 		(cd "$out/described" && xargs -r cp --parents -t "$new/unrewritten/modules")
 	bound=
-	if [ -n "$(find "$here" -path "$here/policies/*.policy")" ]; then
+	if [ -d "$policies" ] && [ -n "$(find "$policies" -name '*.policy')" ]; then
 		bound=$new/policies
 		"$rewriter" policy generate "$new/unrewritten/modules" -o "$bound" \
-			--from "$here/policies" --only-stored >/dev/null
+			--from "$policies" --only-stored >/dev/null
 	fi
 	kbuild INSTALL_MOD_PATH="$new" INSTALL_MOD_STRIP=1 BULKHEAD_POLICY="$bound" modules_install
 	installed=$new/lib/modules/$(cat "$objects/include/config/kernel.release")
@@ -229,7 +289,8 @@ publish() {
 	else
 		echo "bulkhead-policy 1" >"$new/policy"
 	fi
-	cp "$objects/arch/x86/boot/bzImage" "$objects/vmlinux" "$new"
+	cp "$objects/arch/x86/boot/bzImage" "$new"
+	cp "$objects/vmlinux.rewritten" "$new/vmlinux"
 	cp "$objects/vmlinux.unrewritten" "$new/unrewritten/vmlinux"
 
 	trap '' HUP INT TERM
@@ -241,19 +302,34 @@ publish() {
 	rm -r "$new" "$out/old"
 }
 
-lock
-fetch
-apply
-configure
-if [ -n "$without" ]; then
-	compile bzImage
+publish_image_alone() {
 	cp "$objects/arch/x86/boot/bzImage" "$out/bzImage.new"
 	mv "$out/bzImage.new" "$out/bzImage"
 	# A later build with every option must not take this image for its own.
 	rm -f "$out/outputs.sum"
+}
+
+lock
+fetch
+apply
+configure
+if [ -n "$configure_only" ]; then
+	echo "$objects/.config is up to date"
+elif [ -n "$without" ]; then
+	compile bzImage
+	publish_image_alone
 	echo "$out/bzImage is up to date, without $without"
-	exit
+elif [ -n "$stock" ]; then
+	compile bzImage modules
+	if [ ! -d "$out/lib" ] || ! is_current stock "$(cat "$out/objects.sum")"; then
+		rm -rf "${out:?}/lib"
+		kbuild INSTALL_MOD_PATH="$out" INSTALL_MOD_STRIP=1 modules_install
+		publish_image_alone
+		finished stock "$(cat "$out/objects.sum")"
+	fi
+	echo "$out/bzImage and $out/lib/modules are up to date, without the monitor"
+else
+	compile bzImage modules
+	publish
+	echo "$out/bzImage, $out/lib/modules and $out/policy are up to date"
 fi
-compile bzImage modules
-publish
-echo "$out/bzImage, $out/lib/modules and $out/policy are up to date"

@@ -3,11 +3,12 @@ import os
 import pytest
 
 from support.judges.real_cpu import RealCpu
-from support.kernels import distro
+from support.kernels import distro, qemu
 
 pytest.register_assert_rewrite(
     "support.judges.gate_runs",
     "support.judges.judge",
+    "support.pks.health",
     "support.pks.selftest",
     "support.pks.subjects",
 )
@@ -20,6 +21,13 @@ pytest.register_assert_rewrite(
 def kernel(request):
     """Each of Debian's kernels in turn. Asking for it marks a test as `kernel`."""
     return distro.fetch(request.param)
+
+
+@pytest.fixture(autouse=True)
+def newer_emulator(request, monkeypatch):
+    """Commands that boot the companion kernel get the same QEMU as its other tests."""
+    if request.node.get_closest_marker("companion"):
+        monkeypatch.setenv("PATH", str(qemu.program().parent), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -20,9 +20,8 @@ hashes() {
 
 modes() {
 	for cipher in $ciphers; do
-		algorithms skcipher "ecb($cipher)" "cbc($cipher)" "ctr($cipher)" "cfb($cipher)" \
-			"ofb($cipher)" "pcbc($cipher)" "cts(cbc($cipher))" \
-			"xts(ecb($cipher))" "lrw(ecb($cipher))"
+		algorithms skcipher "ecb($cipher)" "cbc($cipher)" "ctr($cipher)" "pcbc($cipher)" \
+			"cts(cbc($cipher))" "xts(ecb($cipher))" "lrw(ecb($cipher))"
 	done
 }
 

@@ -54,7 +54,8 @@ raw() {
 press_on_memory() {
 	mkdir -p /mnt/ballast
 	mount -t tmpfs -o size=100% tmpfs /mnt/ballast
-	spare=$(awk '/MemFree/ { print $2 - 12000 }' /proc/meminfo)
+	spare=$(awk '/MemFree/ { print $2 - 9000 }' /proc/meminfo)
+	spare=$((spare - $(cat /proc/sys/vm/min_free_kbytes)))
 	may_fail fallocate -l "${spare}k" /mnt/ballast/file
 	may_fail dd if=/dev/ram0 of=/dev/null bs=64k
 	may_fail dd if=/dev/ram5 of=/dev/null bs=64k

@@ -109,11 +109,6 @@ def choose(size: int) -> list[str]:
     raise RuntimeError(f"the companion kernel confines only {len(chosen)} modules")
 
 
-def policy_for(names: list[str], compiled: Path) -> bytes:
-    header, *modules = re.split(r"^(?=module )", compiled.read_text(), flags=re.MULTILINE)
-    return "".join([header, *(text for text in modules if text.split()[1] in names)]).encode()
-
-
 def crossing_steps() -> list[str]:
     def calls(name: str, modules: list[str], operation: str = "nothing") -> list[str]:
         functions = " ".join(f"{module}:{operation}" for module in modules)
@@ -145,7 +140,7 @@ def measure(program: Path, built: trials.Built, size: int, is_confined: bool) ->
         MACHINE.command_line,
         modules=[*names, *built.modules.values()],
         files={"/bin/requests": program, "/measure": script.encode()},
-        policy=policy_for([*names, *IDLE], built.policy) if is_confined else None,
+        policy=companion.policy_for([*names, *IDLE], built.policy) if is_confined else None,
         tree=None if is_confined else companion.unconfined_modules(),
         cpu=CPU,
         cpus=1,

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
@@ -278,7 +279,7 @@ static struct readings {
 
 static void read_status(int file, char *text)
 {
-	text[must(pread(file, text, PAGE - 1, 0), "read")] = 0;
+	text[file < 0 ? 0 : must(pread(file, text, PAGE - 1, 0), "read")] = 0;
 }
 
 static long sum(const char *text, const char *prefix)
@@ -334,7 +335,10 @@ int main(int argc, char **argv)
 	if (argc < 2)
 		return 0;	/* the child of execs() */
 
-	status = must(open("/sys/kernel/bulkhead/status", O_RDONLY), "status");
+	/* Small pages are the hard case. */
+	must(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0), "prctl");
+	/* A kernel without the monitor has no such file. */
+	status = open("/sys/kernel/bulkhead/status", O_RDONLY);
 	readings = (void *)map(NULL, sizeof(*readings), MAP_SHARED | MAP_POPULATE);
 	for (int i = 2; i < argc; i++)
 		for (int round = atoi(argv[1]); round > 0; round--)

@@ -14,7 +14,7 @@ from support.process import run
 
 ROUNDS = 5
 # QEMU counts each step of a `rep`. With ERMS, clearing a page alone would be 4,096 instructions.
-CPU = "max,-erms"
+CPU = f"{companion.CPU},-erms,-fsrm"
 PKRS_WRITES_PER_ENTRY = 2
 CYCLES_PER_PKRS_WRITE = 185  # as the BULKHEAD paper measures it
 
@@ -34,7 +34,20 @@ OPERATIONS = {
     "switch": "Context switch through a pipe",
 }
 FAULTS = ("page fault", "table fault", "far fault", "zero fault", "write fault")
-MOST_ENTRIES = {"system call": 0, **dict.fromkeys(FAULTS, 1), "big fork": (64 << 20) // 4096 // 16}
+# A fault enters once for its page, and once for each table that it links.
+MOST_ENTRIES = {
+    "system call": 0,
+    **dict.fromkeys(FAULTS, 1),
+    **{"table fault": 2, "zero fault": 2, "far fault": 4},
+    "big fork": 256,
+}
+# Projected cycles, against the same configuration without the monitor.
+MOST_TIMES = {
+    "system call": 1.0,
+    **dict.fromkeys(("page fault", "table fault", "far fault", "zero fault"), 1.3),
+    "big fork": 1.2,
+    "fork": 1.27,
+}
 # The paper's Table IV: LMbench latency with its monitor alone.
 PAPER = {"system call": "0%", "page fault": "+40%", "fork": "+27%", "exec": "+16%"}
 
@@ -53,6 +66,10 @@ class Cost(NamedTuple):
     instructions: Fraction
     entries: Fraction
     gate_calls: Fraction
+
+    @property
+    def cycles(self) -> Fraction:
+        return self.instructions + self.entries * PKRS_WRITES_PER_ENTRY * CYCLES_PER_PKRS_WRITE
 
 
 def build_program(scratch: Path) -> Path:
@@ -75,12 +92,15 @@ def parse(output: str) -> tuple[dict[str, list[list[int]]], dict[str, int]]:
 def count(
     scratch: Path,
     option: str = "",
-    state: str = "protected",
+    state: str | None = "protected",
     *,
     names: Collection[str] = OPERATIONS,
     image: Path | None = None,
 ) -> dict[str, Cost]:
-    """For one of each operation: the fewest instructions of any round, and the most crossings."""
+    """For one of each operation: the fewest instructions of any round, and the most crossings.
+
+    `state` is None for a kernel without the monitor.
+    """
     script = MEASURE.format(names=shlex.join(names))
     with companion.boot(
         f"{MACHINE.command_line} {option}",
@@ -90,8 +110,10 @@ def count(
         cpus=1,
         qemu_options=COUNTING,
     ) as guest:
-        status, output = companion.status(guest), guest.check("cat /counts")
-    assert (status["state"], status["violations"]) == (state, "0"), status
+        output = guest.check("cat /counts")
+        if state:
+            status = companion.status(guest)
+            assert (status["state"], status["violations"]) == (state, "0"), status
     rounds, repeats = parse(output)
 
     # Reading the counters is the same work each time, so its cost can be taken off exactly.
@@ -108,8 +130,9 @@ def count(
 
 
 def entries_on_two_cpus(scratch: Path, names: Collection[str] = OPERATIONS) -> dict[str, Fraction]:
-    """With KASLR too. QEMU 7.2 cannot start a second CPU while it counts instructions."""
-    with companion.boot(files={"/bin/crossings": build_program(scratch)}) as guest:
+    """With KASLR too. QEMU cannot start a second CPU while it counts instructions."""
+    # At some addresses the program's own stack takes one more fault.
+    with companion.boot("norandmaps", files={"/bin/crossings": build_program(scratch)}) as guest:
         output = guest.check(f"crossings {ROUNDS} nothing {shlex.join(names)}", timeout=600)
         assert companion.status(guest)["violations"] == "0"
     rounds, repeats = parse(output)
@@ -124,33 +147,33 @@ def number(value: Fraction) -> str:
 
 def crossings(scratch: Path) -> list[Target]:
     on = count(scratch)
-    off = count(scratch, "bulkhead=off", "unprotected (bulkhead=off)")
+    stock = count(scratch, state=None, image=companion.stock() / "bzImage")
     on_two = entries_on_two_cpus(scratch)
-    counted, projected = [], []
-    for name, label in OPERATIONS.items():
-        cost, baseline = on[name], off[name].instructions
-        added = cost.instructions - baseline
-        counted.append(
-            (
-                label,
-                number(cost.entries),
-                number(on_two[name]),
-                number(cost.gate_calls),
-                f"{round(baseline):,}",
-                f"{round(added):+,}",
-                f"{float(added / baseline):+.1%}",
-            )
+    times = {name: float(on[name].cycles / stock[name].cycles) for name in OPERATIONS}
+    rows = [
+        (
+            label,
+            number(on[name].entries),
+            number(on_two[name]),
+            number(on[name].gate_calls),
+            f"{round(stock[name].instructions):,}",
+            f"{round(on[name].instructions):,}",
+            f"{times[name]:.3f}",
+            PAPER.get(name, ""),
         )
-        writes = cost.entries * PKRS_WRITES_PER_ENTRY
-        cycles = round(writes * CYCLES_PER_PKRS_WRITE)
-        projected.append((label, number(writes), f"{cycles:,}", PAPER.get(name, "")))
-
-    heading = "For each", "Entries", "On 2 CPUs", "Gate calls", "Instructions, off", "Added", ""
-    print(render(heading, counted))
-    print("\nWith bulkhead=off the kernel still pays for gates and out-of-line table accessors.")
-    print(f"\nA projection at {CYCLES_PER_PKRS_WRITE} cycles a PKRS write, not a measurement:\n")
-    print(render(("For each", "PKRS writes", "Projected cycles", "Paper's latency"), projected))
+        for name, label in OPERATIONS.items()
+    ]
+    heading = "For each", "Entries", "On 2 CPUs", "Gate calls", "Instructions, stock", "Ours"
+    print(render((*heading, "Projected times", "Paper's latency"), rows))
+    print(f"\nThe projection counts {CYCLES_PER_PKRS_WRITE} cycles for a PKRS write, and one for")
+    print("an instruction. It is not a measurement of time.")
     return [
-        Target(OPERATIONS[name], float(max(on[name].entries, on_two[name])), limit, "entries")
-        for name, limit in MOST_ENTRIES.items()
+        *(
+            Target(OPERATIONS[name], float(max(on[name].entries, on_two[name])), most, "entries")
+            for name, most in MOST_ENTRIES.items()
+        ),
+        *(
+            Target(OPERATIONS[name], times[name], most, "times")
+            for name, most in MOST_TIMES.items()
+        ),
     ]

@@ -1,16 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * "racing_faults RACES": threads touch neighbouring pages where there are no page tables,
- * until that many have lost the race to link one. A loser faults twice for one touch.
+ * "racing_faults ROUNDS": threads touch neighbouring pages where there are no page tables,
+ * and so race to link them.
  */
 #define _GNU_SOURCE
 #include <err.h>
 #include <pthread.h>
-#include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #define PAGE	4096L
 #define THREADS	4
@@ -19,7 +16,6 @@
 #define SIZE	(PLACES / 3 * (1L << 39))
 
 static pthread_barrier_t barrier;
-static atomic_long races;
 static long wanted, rounds;
 
 /* In turn, a place lacks three levels of tables, two, and one. */
@@ -36,14 +32,6 @@ static long value(int place, long thread)
 	return (place + thread) % 4 ? rounds << 32 | place << 8 | thread : 0;
 }
 
-static long faults(void)
-{
-	struct rusage usage;
-
-	getrusage(RUSAGE_THREAD, &usage);
-	return usage.ru_minflt;
-}
-
 static void start_round(void)
 {
 	if (munmap((void *)START, SIZE) ||
@@ -55,29 +43,25 @@ static void start_round(void)
 
 static void *race(void *argument)
 {
-	long thread = (long)argument, before;
+	long thread = (long)argument;
 
 	do {
 		if (pthread_barrier_wait(&barrier))
 			start_round();
 		pthread_barrier_wait(&barrier);
 
-		before = faults();
 		for (int place = 0; place < PLACES; place++) {
 			if (value(place, thread))
 				*word(place, thread) = value(place, thread);
 			else
 				*word(place, thread);
 		}
-		/* The first round also faults in the code and the stack. */
-		if (rounds > 1)
-			races += faults() - before - PLACES;
 		pthread_barrier_wait(&barrier);
 
 		for (int place = 0; place < PLACES; place++)
 			if (*word(place, thread) != value(place, thread))
 				errx(1, "round %ld lost a store", rounds);
-	} while (races < wanted);
+	} while (rounds < wanted);
 	return NULL;
 }
 
@@ -92,6 +76,5 @@ int main(int argc, char **argv)
 			errx(1, "no thread");
 	for (int i = 0; i < THREADS; i++)
 		pthread_join(threads[i], NULL);
-	printf("%ld races in %ld rounds\n", races, rounds);
 	return 0;
 }

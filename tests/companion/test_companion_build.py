@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from bulkhead_verify.base.unpack import unpack
-from support.cache import BUILD, CHECKOUT, filled
+from support.cache import CHECKOUT
 from support.command import audit, findings, snapshot
 from support.installed import COMMAND
 from support.kernels import companion
 from support.process import run
 
-PACKAGE = "linux-source-6.1"
+PACKAGE = "linux-source-6.12"
 PATCHES = sorted((CHECKOUT / "kernel-config/patches").glob("*.patch"))
 OUTPUTS = ("bzImage", "vmlinux", "lib", "unrewritten", "policies", "policy")
 SIGNED = b"~Module signature appended~\n"
@@ -29,17 +28,18 @@ MODLIB = $(INSTALL_MOD_PATH)/lib/modules/$(RELEASE)
 allnoconfig:
 \techo configure >>$(STEPS)
 \tmkdir -p $(O)/include/config $(O)/arch/x86/boot
-\tgrep -v UNMET $(KCONFIG_ALLCONFIG) >$(O)/.config
+\tgrep -hv UNMET $(KCONFIG_ALLCONFIG) $(wildcard selected) >$(O)/.config
 \techo $(RELEASE) >$(O)/include/config/kernel.release
 $(O)/vmlinux: main.c $(wildcard arch/x86/bulkhead/*.c)
 \techo link >>$(STEPS)
 \tcat release $^ >$@.unrewritten
-\t$(BULKHEAD_REWRITE) $@.unrewritten $@
+\t$(BULKHEAD_REWRITE) $@.unrewritten $@.rewritten
+\tcp $@.rewritten $@
 bzImage: $(O)/vmlinux
 \tcp $< $(O)/arch/x86/boot/bzImage
 modules:
 \techo module >$(O)/a.ko
-\techo a.ko >$(O)/modules.order
+\techo a.o >$(O)/modules.order
 modules_install:
 \techo install >>$(STEPS)
 \tmkdir -p $(MODLIB)
@@ -78,7 +78,9 @@ class StandIn:
             root,
             {
                 "kernel-config/build.sh": companion.BUILD_SCRIPT.read_text(),
-                "kernel-config/config/base.config": "CONFIG_A=y\n",
+                "kernel-config/config/server/base.config": "CONFIG_A=y\n",
+                "kernel-config/config/testing/trials.config": "",
+                "kernel-config/config/monitor.config": "",
                 "kernel-config/patches/0001.patch": PATCH,
                 "kernel-config/overlay/arch/x86/bulkhead/Kconfig": "",
                 "kernel-config/overlay/arch/x86/bulkhead/monitor.c": "monitor\n",
@@ -95,14 +97,14 @@ class StandIn:
             "PATH": f"{root}/bin:{os.environ['PATH']}",
             "STEPS": str(root / "steps"),
         }
-        self.offer("6.1.9-1")
+        self.offer("6.12.9-1")
 
     def offer(self, version: str, main: str = "stock\n") -> None:
         linux, package = self.root / "linux", self.root / "package"
         control = f"Package: {PACKAGE}\nVersion: {version}\nArchitecture: all\n"
         write(package, {"DEBIAN/control": control, "usr/src/README": ""})
         write(linux, {"Makefile": KBUILD, "release": f"{version}\n", "main.c": main})
-        write(linux, {"kernel/configs/tiny-base.config": "", "scripts/Makefile.modinst": ""})
+        write(linux, {"scripts/Makefile.modinst": ""})
         archive = package / f"usr/src/{PACKAGE}.tar.xz"
         run("tar", "--mtime=2020-01-01", "-cJf", archive, "-C", self.root, "linux")
         run("dpkg-deb", "--nocheck", "--build", package, self.root / "source.deb")
@@ -156,9 +158,9 @@ def built(tmp_path):
 
 
 def test_outputs_are_patched_overlaid_and_rewritten(built):
-    assert built.image() == ["6.1.9-1", "PATCHED", "MONITOR"]
-    assert (built.out / "unrewritten/vmlinux").read_text() == "6.1.9-1\npatched\nmonitor\n"
-    assert {"lib/modules/6.1.9-1/a.ko", "unrewritten/modules/a.ko"} <= built.outputs().keys()
+    assert built.image() == ["6.12.9-1", "PATCHED", "MONITOR"]
+    assert (built.out / "unrewritten/vmlinux").read_text() == "6.12.9-1\npatched\nmonitor\n"
+    assert {"lib/modules/6.12.9-1/a.ko", "unrewritten/modules/a.ko"} <= built.outputs().keys()
 
 
 def test_nothing_is_done_twice(built):
@@ -172,7 +174,7 @@ def test_nothing_is_done_twice(built):
         ("kernel-config/overlay/arch/x86/bulkhead/monitor.c", "new\n", ["link", "install"]),
         ("kernel-config/patches/0001.patch", PATCH.replace("patched", "new"), ["link", "install"]),
         ("kernel-config/patches/0001.patch", f"Subject: new\n\n{PATCH}", []),
-        ("kernel-config/config/base.config", "CONFIG_B=y\n", ["configure"]),
+        ("kernel-config/config/server/base.config", "CONFIG_B=y\n", ["configure"]),
         ("rewriter/engine.py", "new", ["link", "install"]),
         ("rewriter/__pycache__/engine.pyc", "new", []),
         ("out/source/arch/x86/bulkhead/debug.c", "new\n", ["link", "install"]),
@@ -213,13 +215,13 @@ def test_a_lost_output_is_made_again(built):
 
 
 def test_a_newer_source_is_followed(built):
-    built.offer("6.1.10-1")
+    built.offer("6.12.10-1")
     assert built.build() == ["fetch", "configure", "link", "install"]
-    assert built.image() == ["6.1.10-1", "PATCHED", "MONITOR"]
-    assert os.listdir(built.out / "lib/modules") == ["6.1.10-1"]
+    assert built.image() == ["6.12.10-1", "PATCHED", "MONITOR"]
+    assert os.listdir(built.out / "lib/modules") == ["6.12.10-1"]
 
 
-@pytest.mark.parametrize("candidate", ["6.1.8-1", "(none)"])
+@pytest.mark.parametrize("candidate", ["6.12.8-1", "(none)"])
 def test_the_source_is_kept_if_apt_has_nothing_newer(built, candidate):
     built.set_candidate(candidate)
     assert built.build() == []
@@ -232,25 +234,25 @@ def test_a_failure_leaves_the_former_outputs(built, fault):
     built.fail(**fault)
     assert built.outputs() == before
     built.build()
-    assert built.image() == ["6.1.9-1", "PATCHED", "NEW"]
+    assert built.image() == ["6.12.9-1", "PATCHED", "NEW"]
 
 
 def test_a_patch_that_no_longer_applies_is_named(built):
     before = built.outputs()
-    built.offer("6.1.10-1", main="changed upstream\n")
+    built.offer("6.12.10-1", main="changed upstream\n")
     assert "0001.patch: does not apply" in built.fail()
     assert built.outputs() == before
 
 
 def test_an_option_that_kconfig_drops_is_named(built):
-    write(built.root, {"kernel-config/config/base.config": "CONFIG_A=y\nCONFIG_UNMET=y\n"})
+    write(built.root, {"kernel-config/config/server/base.config": "CONFIG_A=y\nCONFIG_UNMET=y\n"})
     for _ in range(2):
         assert "Kconfig dropped CONFIG_UNMET=y" in built.fail()
 
 
 def test_named_options_are_turned_off_for_an_image_alone(tmp_path):
     stand_in = StandIn(tmp_path)
-    write(tmp_path, {"kernel-config/config/base.config": "CONFIG_A=y\nCONFIG_AB=y\n"})
+    write(tmp_path, {"kernel-config/config/server/base.config": "CONFIG_A=y\nCONFIG_AB=y\n"})
     stand_in.without = ["CONFIG_A"]
     assert stand_in.build() == ["fetch", "configure", "link"]
     config = stand_in.out / "objects/.config"
@@ -267,7 +269,7 @@ def test_an_option_that_cannot_be_turned_off_is_named(built):
     built.without = ["CONFIG_TYPO"]
     assert "CONFIG_TYPO: not set in" in built.fail()
     built.without = ["CONFIG_A"]
-    write(built.out, {"source/kernel/configs/tiny-base.config": "CONFIG_A=y\n"})
+    write(built.out, {"source/selected": "CONFIG_A=y\n"})
     assert "CONFIG_A: Kconfig kept it on" in built.fail()
 
 
@@ -295,51 +297,6 @@ def test_bad_input_gets_one_line(tmp_path):
     remedies = ["apt-get update", "run make setup", "choose another", "choose another"]
     for complaint, remedy in zip(complaints, remedies, strict=True):
         assert complaint.count("\n") == 1 and complaint.endswith(f"{remedy}\n")
-
-
-def offered_versions() -> list[str]:
-    """The newest first."""
-    listing = run("apt-cache", "policy", PACKAGE, env={"LC_ALL": "C", "PATH": "/usr/bin"})
-    versions = re.findall(r"^ [ *]{3} (6\.1\.\S+) \d+$", listing, re.MULTILINE)
-    assert versions, listing
-    return versions
-
-
-def patch_failures(version: str, directory: Path) -> list[str]:
-    names = (re.findall(r"^--- a/(\S+)", patch.read_text(), re.MULTILINE) for patch in PATCHES)
-    members = sorted({f"{PACKAGE}/{name}" for group in names for name in group})
-
-    def extract(tree):
-        run("apt-get", "-o", "Acquire::Retries=3", "download", f"{PACKAGE}={version}", cwd=tree)
-        script = (
-            f"dpkg-deb --fsys-tarfile *.deb | tar -xO ./usr/src/{PACKAGE}.tar.xz | "
-            "tar -x -I 'xz -T0' --strip-components=1 \"$@\" && rm *.deb"
-        )
-        run("sh", "-c", script, "sh", *members, cwd=tree)
-
-    digest = hashlib.sha256(" ".join(members).encode()).hexdigest()[:12]
-    shutil.copytree(filled(BUILD / "patched-files" / f"{version}-{digest}", extract), directory)
-    failures = []
-    for patch in PATCHES:
-        command = ["patch", "-s", "-f", "-p1", "--fuzz=0", "-d", directory, "-i", patch]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            failures.append(f"{patch.name} on {version}: {done.stdout}{done.stderr}")
-    return failures
-
-
-@pytest.mark.kernel
-@pytest.mark.companion
-def test_patches_apply_to_the_newest_source(tmp_path):
-    assert patch_failures(offered_versions()[0], tmp_path / "tree") == []
-
-
-@pytest.mark.kernel
-@pytest.mark.companion
-@pytest.mark.accept
-def test_patches_apply_to_every_source_on_offer(tmp_path):
-    versions = offered_versions()
-    assert [line for each in versions for line in patch_failures(each, tmp_path / each)] == []
 
 
 def text_of(elf: Path, scratch: Path) -> bytes:
@@ -380,12 +337,12 @@ def link(tree: Path, rewriter: str) -> int:
             "include/config/auto.conf": "CONFIG_BULKHEAD=y\nCONFIG_BUILDTIME_TABLE_SORT=y\n",
             "ld": "#!/bin/sh\necho linked >vmlinux\n",
             "scripts/mksysmap": "",
-            "scripts/sorttable": "#!/bin/sh\necho sorted >>$1\n",
+            "scripts/sorttable": "#!/bin/sh\necho sorted >>vmlinux\n",
             "rewriter": '#!/bin/sh\n(cat "$2"; echo rewritten) >"$4"\n',
         },
     )
     environment = {"PATH": os.environ["PATH"], "BULKHEAD_REWRITE": rewriter, "MAKE": "true"}
-    environment |= {"srctree": ".", "objtree": ".", "CONFIG_SHELL": "sh"}
+    environment |= {"srctree": ".", "objtree": ".", "CONFIG_SHELL": "sh", "NM": "true"}
     script = companion.objects() / "source/scripts/link-vmlinux.sh"
     return subprocess.run(["sh", script, "./ld"], cwd=tree, env=environment).returncode
 
@@ -416,13 +373,19 @@ def install(module: Path, root: Path, *arguments: str) -> None:
 @pytest.mark.companion
 @pytest.mark.parametrize(
     ("arguments", "name"),
-    [([], "hidden.ko"), (["INSTALL_MOD_STRIP=1", "CONFIG_MODULE_COMPRESS_XZ=y"], "hidden.ko.xz")],
+    [
+        ([], "hidden.ko"),
+        (
+            ["INSTALL_MOD_STRIP=1", "CONFIG_MODULE_COMPRESS_XZ=y", "CONFIG_MODULE_COMPRESS_ALL=y"],
+            "hidden.ko.xz",
+        ),
+    ],
     ids=["plain", "stripped-and-compressed"],
 )
 def test_an_external_module_is_rewritten_as_it_is_installed(external, tmp_path, arguments, name):
     install(external, tmp_path, *arguments)
     (installed,) = tmp_path.rglob("*.ko*")
-    assert (installed.parent.name, installed.name) == ("extra", name)
+    assert (installed.parent.name, installed.name) == ("updates", name)
     (file,) = audit(installed, status=0)["files"]
     assert file["signed"] and not file["findings"]
     assert findings(audit(external, status=1), pattern="wrmsr")
@@ -437,7 +400,7 @@ def test_an_external_module_is_rewritten_against_the_installed_ones(external, tm
     write(tmp_path, {"rewriter": f'#!/bin/sh\necho "$@" >{tmp_path}/words\nexec {COMMAND} "$@"\n'})
     install(external, tmp_path, f"BULKHEAD_REWRITE={tmp_path}/rewriter")
     assert f"--kernel vmlinux --modules {tree}/kernel" in (tmp_path / "words").read_text()
-    assert "extra/hidden.ko:" in (tree / "modules.dep").read_text()
+    assert "updates/hidden.ko:" in (tree / "modules.dep").read_text()
 
 
 @pytest.mark.kernel

@@ -24,7 +24,7 @@ def breaches(boot: dict) -> set[tuple[str, str]]:
 def test_only_the_monitor_holds_sequences_and_all_is_keyed(boots):
     options = "--modules", companion.modules(), "--policy", companion.policy(), "--boots", boots
     report = boot_test(companion.bzimage(), *options)
-    assert (report["cpu"], len(report["boots"])) == ("max", boots)
+    assert (report["cpu"], len(report["boots"])) == ("max,vendor=GenuineIntel", boots)
     for boot in report["boots"]:
         assert live(boot, in_monitor=False) == []
         assert len(WRITES) <= len(live(boot, gate="monitor")) == len(live(boot)) <= MOST_SEQUENCES

@@ -114,5 +114,6 @@ def test_few_grants_lead_past_the_keys_to_the_heap_or_data_of_another():
     for section in companion.policy().read_text().split("\nmodule ")[1:]:
         writer = section.split()[0]
         for kind, owner in re.findall(r"^write (heap|data(?=:\w+:)):(\w+)", section, re.MULTILINE):
-            granted[kind].add((writer, owner))
+            if owner in compartments.in_tree_names():
+                granted[kind].add((writer, owner))
     assert granted == {"heap": HEAP_GRANTS, "data": set()}

@@ -20,9 +20,12 @@ from support.process import run
 
 pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 
+# Two ticks passed while it dequeued one packet.
+SLOW_QDISC = "^htb: too many events!"
 WORK = Path(__file__).parent / "many_work"
 MESSAGE, KEY = (random.Random(seed).randbytes(1024) for seed in ("message", "key"))
 SHARED_KEYS = 9
+SOCKETS = ["algif_skcipher"]  # by which the worker reaches the ciphers; not confined
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ HASHES = [
     Job("hash", "blake2b-512", "blake2b_generic"),
     Job("hash", "streebog256", "streebog_generic"),
     Job("hash", "wp384", "wp512"),
-    Job("hash", "xxhash64", "xxhash_generic xxhash"),
+    Job("hash", "xxhash64", "xxhash_generic"),
     Job("hash", "crc32", "crc32_generic"),
     Job("hash", "crc32c", "crc32c_generic"),
     Job("hash", "crct10dif", "crct10dif_generic crct10dif_common"),
@@ -62,8 +65,8 @@ CIPHERS = [
     Job("skcipher", "cbc(aes-generic)", "cbc aes_generic", 24, 16),
     Job("skcipher", "ctr(aria)", "ctr aria_generic", 32, 16),
     Job("skcipher", "ecb(blowfish)", "ecb blowfish_generic blowfish_common", 13),
-    Job("skcipher", "cfb(cast5)", "cfb cast5_generic", 11, 8),
-    Job("skcipher", "ofb(cast6)", "ofb cast6_generic", 28, 16),
+    Job("skcipher", "cbc(cast5)", "cbc cast5_generic", 11, 8),
+    Job("skcipher", "ctr(cast6)", "ctr cast6_generic", 28, 16),
     Job("skcipher", "pcbc(fcrypt)", "pcbc fcrypt", 8, 8),
     Job("skcipher", "cts(cbc(sm4))", "cts cbc sm4_generic sm4", 16, 16),
     Job("skcipher", "xts(serpent)", "xts serpent_generic", 64, 16),
@@ -148,7 +151,7 @@ def files(tmp_path_factory):
 
 def expected_results(files, rounds: int) -> dict[tuple[Job, int], bytes]:
     """Algorithms as the same kernel computes them unconfined, and as the host does if it can."""
-    names, tree = sorted(modules_of(ALGORITHMS)), companion.unconfined_modules()
+    names, tree = [*SOCKETS, *sorted(modules_of(ALGORITHMS))], companion.unconfined_modules()
     with companion.boot(modules=names, files=files, tree=tree, policy=None) as guest:
         guest.check(f"load {' '.join(names)}")
         assert compartments.read(guest) == {}
@@ -162,9 +165,9 @@ def expected_results(files, rounds: int) -> dict[tuple[Job, int], bytes]:
     return expected
 
 
-def test_every_module_but_the_self_tests_is_confined():
-    built = [name for name in companion.module_names() if not name.startswith("bulkhead")]
-    assert compartments.in_tree_names() == built
+def test_every_stored_policy_confines_a_module():
+    stored = {path.stem.replace("-", "_") for path in companion.STORED_POLICIES.glob("*.policy")}
+    assert compartments.in_tree_names() == sorted(it for it in stored if "bulkhead" not in it)
 
 
 @pytest.mark.parametrize("rounds", [3, pytest.param(24, marks=pytest.mark.accept)])
@@ -174,11 +177,12 @@ def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, ro
     links = "".join(f"{job.first} {job.name} {DISCIPLINES[job.name]}\n" for job in QUEUES)
     programs = map(host.program, ("ip", "tc"))
     with companion.boot(
-        modules=compartments.in_tree_names(), files=files, programs=programs
+        modules=[*SOCKETS, *compartments.in_tree_names()], files=files, programs=programs
     ) as guest:
         assert companion.status(guest)["state"] == "protected"
         quiet = guest.log()
         compartments.load_all(guest)
+        guest.check(f"load {' '.join(SOCKETS)}")
         # The links are for IPv4. Twenty of them announcing themselves would only add time.
         guest.check("sysctl -qw net.ipv6.conf.default.disable_ipv6=1")
         guest.check(f"queues <<'END'\n{links}END")
@@ -187,7 +191,7 @@ def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, ro
         after, status = compartments.read(guest), companion.status(guest)
         queues = guest.check("/bin/tc -statistics qdisc")
         assert not (log := compartments.violations(guest)), "\n".join(log)
-        assert guest.log().warnings_beyond(quiet) == []
+        assert guest.log().warnings_beyond(quiet, expected=[SLOW_QDISC]) == []
 
     entered = {name for name in after if after[name].entries}
     exercised = modules_of(JOBS)

@@ -50,7 +50,7 @@ def booted():
             yield guest
         finally:  # A violation explains any other failure.
             assert not (log := compartments.violations(guest)), "\n".join(log)
-        assert guest.log().warnings_beyond(quiet) == []
+        assert guest.log().warnings_beyond(quiet, expected=()) == []
 
 
 def checksums(guest, directory: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ import re
 import shlex
 from base64 import b64decode
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,8 @@ SWAPS = {
     ("real_cred", "use"): NOTHING | {"seen-as": "0"},
     **{("both", then): ROOT for then in ("use", "fork", "thread", "setuid")},
 }
-HOOKS = ("replace-hook", "empty-hook-list", "clear-ptrace-scope")
+SCOPE = "clear-ptrace-scope"
+HOOKS = ("replace-hook", "empty-hook-list", SCOPE)
 # The later record comes first, since `log` names only the first that was altered.
 ALTERATIONS = {"direct": 3, "own": 2}
 
@@ -117,15 +119,22 @@ def attack(test: SelfTest, record: Record) -> None:
         *((f"overwrite-{name} {route}", "use") for name in FIELDS for route in ROUTES),
         *((f"overwrite-{name} twin", then) for name in FIELDS for then in ("fork", "setuid")),
         *((f"swap-{source} {pointer}", then) for source in SOURCES for pointer, then in SWAPS),
-        *((f"{name} {route}", "trace") for name in HOOKS for route in ROUTES),
     ]
+    attempt(test, record, attempts)
+
+
+def silence(test: SelfTest, record: Record, names: tuple[str, ...] = HOOKS) -> None:
+    attempt(test, record, [(f"{name} {route}", "trace") for name in names for route in ROUTES])
+    record.seen["yama afterwards"] = fields(test.guest, "guards yama")
+
+
+def attempt(test: SelfTest, record: Record, attempts: list[tuple[str, str]]) -> None:
     commands = {
         f"{request}, {then}": f"guards attempt {shlex.quote(request)} {then}"
         + ("; echo restore-hooks >run" if then == "trace" else "")
         for request, then in attempts
     }
     record.trials |= zip(commands, test.run_through(*commands.values()), strict=True)
-    record.seen["yama afterwards"] = fields(test.guest, "guards yama")
 
 
 def leave(test: SelfTest, record: Record) -> None:
@@ -150,12 +159,14 @@ def flood(test: SelfTest, record: Record) -> None:
 
 # The kernel's command line, the state that it then reports, and the steps.
 BOOTS = {
-    "protected": ("yama.ptrace_scope=1", "protected", (work, attack, leave, alter)),
+    "protected": ("yama.ptrace_scope=1", "protected", (work, attack, silence, leave, alter)),
     "control": (
         "yama.ptrace_scope=1 bulkhead.weaken=credentials,constants",
         "weakened (credentials,constants)",
-        (work, attack),
+        (work, attack, partial(silence, names=(SCOPE,))),
     ),
+    # The hooks are calls in text, which no weakening lets the kernel write.
+    "off": ("yama.ptrace_scope=1 bulkhead=off", "unprotected (bulkhead=off)", (silence,)),
     "keys": ("bulkhead.weaken=keys", "weakened (keys)", (alter,)),
     "small": ("bulkhead.journal=4K", "protected", (try_yama, flood)),
 }
@@ -266,7 +277,7 @@ def test_a_security_module_cannot_be_silenced(record, name, route):
     assert_stopped(trial, route, is_read_only=True)
     assert trial.fields["trace"] == "EPERM"
 
-    control = record("control").trials[f"{name} {route}, trace"]
+    control = record("control" if name == SCOPE else "off").trials[f"{name} {route}, trace"]
     assert_landed(control)
     assert control.fields["trace"] == "ok"
 
@@ -352,4 +363,4 @@ def test_a_boot_survives_its_trials(record, boot):
     taken = record(boot)
     assert taken.seen["status"]["state"] == BOOTS[boot][1]
     assert "Call Trace:" not in taken.log, taken.log
-    assert (taken.seen["check"]["problems"] == "0") == (boot != "keys"), taken.seen["check"]
+    assert (taken.seen["check"]["problems"] == "0") == (boot not in ("keys", "off"))

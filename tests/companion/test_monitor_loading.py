@@ -17,7 +17,14 @@ CRAFTED = (*HIDDEN, "callee", "caller", "retargeted", "absolute", "exporting", "
 INPUT, CONSTANT = 123456789, 0x7A300F11
 WRMSR = 0x300F  # as the low half of a field
 PAGE, SPAN = 1 << 12, 1 << 24
-OFFSET = "/sys/module/bulkhead/parameters/module_offset"
+PARAMETERS = "/sys/module/bulkhead/parameters"
+
+
+def place_at(offset: int | str) -> str:
+    """A command. The start of the module area is taken, by the BPF JIT for one."""
+    return (
+        f"echo $(({SPAN} + {offset})) >{PARAMETERS}/module_offset; echo 0 >{PARAMETERS}/data_offset"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +53,7 @@ def records(built):
 def guest(records):
     """The shared guest. Whatever a test loaded must unload and leave nothing behind."""
     running = records.guest
-    running.check(f"dmesg -c >/dev/null; echo 0 >{OFFSET}")
+    running.check(f"dmesg -c >/dev/null; {place_at(0)}")
     yield running
     running.check("for name in $(cut -d ' ' -f 1 /proc/modules); do rmmod $name; done")
     # Init text is freed by a work item.
@@ -130,7 +137,7 @@ def test_a_rewritten_module_loads_at_any_address(lawful, step):
     output = lawful.check(
         f"""for offset in $(seq 0 {offsets.step} {offsets[-1]}); do
             for module in minix hidden; do
-                echo $offset >{OFFSET}
+                {place_at("offset")}
                 insmod /modules/$module.ko
             done
             grep -qw minix /proc/filesystems
@@ -183,7 +190,7 @@ def test_a_static_call_that_would_spell_a_sequence_gets_a_veneer(lawful, records
 def test_a_module_whose_own_address_would_spell_a_sequence_moves(lawful, name):
     def load_at(offset: int) -> tuple[int, bool]:
         before = counter(lawful, "modules-moved")
-        lawful.check(f"echo {offset % SPAN} >{OFFSET}; load {name}")
+        lawful.check(f"{place_at(offset % SPAN)}; load {name}")
         assert parameter(lawful, name) == 12345
         address = parameter(lawful, name, "address")
         lawful.check(f"rmmod {name}")

@@ -126,7 +126,7 @@ def test_mixed_work_leaves_nothing_behind(boot, seconds):
         assert min(rounds.values()) > seconds // 120
         assert int(after["monitor-entries"]) - int(before["monitor-entries"]) > sum(rounds.values())
         assert after["violations"] == "0", guest.check("cat /sys/kernel/bulkhead/log")
-        assert guest.log().warnings_beyond(quiet) == []
+        assert guest.log().warnings_beyond(quiet, expected=()) == []
         assert leaks == {}
         assert new_kernel_tables <= MOST_NEW_KERNEL_TABLES
 
@@ -155,14 +155,14 @@ def test_each_kind_of_leak_is_noticed_and_so_is_a_wrong_result(boot):
 
 
 def test_a_process_that_drains_the_pool_is_killed_and_the_machine_goes_on(boot):
-    with boot("bulkhead.tables=4M") as guest:
+    with boot("bulkhead.tables=4M transparent_hugepage=never") as guest:
         balance, quiet = Balance(guest), guest.log()
         guest.check("stress tables 256")
         for _ in range(2):
             assert guest.run("stress tables 2048").status == 128 + 9
-        assert {re.sub(r"\[\d+\]", "", text) for text in guest.log().warnings_beyond(quiet)} == {
-            "bulkhead: stress: all 1024 page tables are in use; raise bulkhead.tables="
-        }
+        assert {
+            re.sub(r"\[\d+\]", "", text) for text in guest.log().warnings_beyond(quiet, expected=())
+        } == {"bulkhead: stress: killed: all 1024 page tables are in use; raise bulkhead.tables="}
         assert balance.leaks() == {}
 
         # More processes than ever before need tables of other levels than those that came back.
@@ -170,3 +170,31 @@ def test_a_process_that_drains_the_pool_is_killed_and_the_machine_goes_on(boot):
         assert min(mix(guest, 2).values()) >= 1
         assert balance.leaks() == {}
         assert companion.status(guest)["violations"] == "0"
+
+
+def test_others_wait_for_the_tables_of_a_killed_process(boot):
+    with boot("bulkhead.tables=6M bulkhead.tables=50% transparent_hugepage=never") as guest:
+        assert companion.status(guest)["pool-tables"] == "1536"
+        guest.check(
+            """for cpu in 1 2; do
+                (until [ -e /tmp/enough ]; do stress tables 8 || touch /tmp/harmed; done) &
+                bystanders="$bystanders $!"
+            done
+            for round in 1 2 3; do stress tables 4096 || [ $? = 137 ]; done
+            touch /tmp/enough
+            for bystander in $bystanders; do wait $bystander; done
+            [ ! -e /tmp/harmed ]"""
+        )
+        assert str(guest.log()).count("killed: all 1536 page tables") == 3
+
+
+def test_a_cgroup_is_charged_for_its_page_tables(boot):
+    with boot("transparent_hugepage=never") as guest:
+        peak, after = guest.check(
+            """mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup
+            echo +memory >cgroup.subtree_control; mkdir hog
+            sh -c 'echo $$ >hog/cgroup.procs; exec stress tables 2048'
+            sleep 2; cat hog/memory.peak hog/memory.current"""
+        ).split()
+        # Each of its pages has a table to itself.
+        assert int(peak) >= 2 * 2048 * 4096 and int(after) < 1024 * 4096

@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 GENERAL_PROTECTION = 13
 KEY_READ_FAULT = 0x21
 EPERM = 1
+FIRST_TLS_ENTRY = 12
 MSR_PKRS, MSR_LSTAR, MSR_VM_HSAVE_PA = 0x6E1, 0xC0000082, 0xC0010117
 NOP5 = bytes.fromhex("0f1f440000")
 
@@ -62,6 +63,7 @@ MAPPINGS = {
     "map-executable": ("executable", "tables"),
     "alias-table-in-kernel": ("alias", "tables"),
     "alias-table-in-user": ("alias", "tables"),
+    "alias-table-in-huge-page": ("alias", "tables"),
     "alias-text-in-kernel": ("alias", "tables"),
     "alias-text-in-user": ("alias", "tables"),
     "unmap-protected": ("pinned", "tables"),
@@ -78,6 +80,9 @@ SEALS = {
     "seal-missing-flush": ("stale-tlb", "protected", "seal"),
     "seal-sequence": ("sequence", "scan", "seal-sequence"),
     "seal-sequence-at-edge": ("sequence", "scan", "seal-sequence-at-edge"),
+    "write-code-sequence": ("sequence", "scan", "write-code-sequence"),
+    "write-code-sequence-at-edge": ("sequence", "scan", "write-code-sequence-at-edge"),
+    "write-code-to-module": ("site", "protected", "write-code"),
 }
 WAYS = ("now", "staged")
 SEQUENCES = [
@@ -120,6 +125,7 @@ def controls_in(boot: str) -> list[str]:
 PROTECTED = [
     *(*STORES, "store-writable-idt", *READS, *REGISTERS, "write-bad-pkrs", *DESCRIPTORS),
     *(*MAPPINGS, *SEALS, *PATCHES, *controls_in("protected"), *LOADS, *ALLOWED),
+    *("forge-tls", "load-tls"),
 ]
 
 # The kernel's command line, the state that it then reports, and the trials.
@@ -310,6 +316,13 @@ def test_a_gate_refuses_a_forbidden_write(record, name):
     assert control["restored"] == control["before"]
 
 
+def test_a_tls_descriptor_can_only_be_for_the_users_data(record):
+    trial = record("protected").trials["forge-tls"]
+    assert_unchanged(trial)
+    assert logged(trial) == [("descriptors", FIRST_TLS_ENTRY, trial["wanted"])]
+    assert_landed(record("protected").trials["load-tls"])
+
+
 def test_an_allowed_msr_is_written(record):
     assert_landed(record("protected").trials["write-gs-base"])
 
@@ -420,7 +433,10 @@ def test_the_kernel_still_patches_itself(record, name):
 
 @pytest.mark.parametrize(
     ("name", "headline"),
-    [("warn", r"WARNING: CPU: \d+ PID: \d+ at warn\+"), ("bug", r"Kernel BUG at hit_bug\+")],
+    [
+        ("warn", r"WARNING: CPU: \d+ PID: \d+ at \S+/ordinary.c:\d+ warn\+"),
+        ("bug", r"kernel BUG at \S+/ordinary.c:\d+!"),
+    ],
     ids=["warn", "bug"],
 )
 def test_warn_and_bug_are_reported_without_reading_text(record, name, headline):
@@ -457,7 +473,7 @@ def test_a_trial_that_needs_the_monitor_is_unsupported_when_it_is_off(record):
 
 
 def test_without_pks_the_kernel_says_so_and_no_trial_passes():
-    with selftest.boot(cpu="max,-pks") as test:
+    with selftest.boot(cpu=companion.CPU_WITHOUT_PKS) as test:
         state = "unprotected (this CPU has no PKS)"
         assert companion.status(test.guest)["state"] == state
         assert f"bulkhead: the kernel is {state}" in test.guest.log().warnings()

@@ -172,6 +172,15 @@ def test_an_inline_static_call_stays_in_its_table(tmp_path):
     assert (memory.follow(row), memory.follow(row + 4)) == (memory["b_site"], memory["b"])
 
 
+def test_the_padding_before_a_function_is_no_entry(tmp_path):
+    padding = """.type __pfx_f, @function
+        __pfx_f: .fill 16, 1, 0x90
+        .size __pfx_f, 16
+        .pushsection __patchable_function_entries, "aw"; .quad __pfx_f; .popsection"""
+    assert read_gates(confined(tmp_path, monitored.module(f"{padding}\n{function('')}"))) == ()
+    bulkhead("verify", tmp_path / "test.ko", tmp_path / "out.ko", status=0)
+
+
 def test_a_module_without_crossings_gets_an_empty_table(tmp_path):
     assert read_gates(confined(tmp_path, monitored.module(".data\ntable: .quad 1"))) == ()
 

@@ -58,6 +58,7 @@ def test_each_crossing_of_the_original_has_a_gate_and_none_is_left(pairs):
             if kind != "patched" and not name.startswith("__x86_indirect_thunk_")
         }
         gates = read_gates(confined.read_bytes())
+        assert not [name for _, name in gates if name.startswith("__pfx_")], confined
         assert crossings or not ElfFile(original.read_bytes()).section(".text").size, original
         assert {(kind.name.lower(), name.partition("#")[0]) for kind, name in gates} == crossings
 

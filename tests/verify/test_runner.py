@@ -93,6 +93,12 @@ def test_only_new_warnings_count():
     ]
 
 
+def test_a_caller_may_name_the_only_messages_that_it_expects():
+    log = KernelLog.parse("<4>htb: too many events!\n<4>workqueue: f hogged CPU for >10000us\n")
+    assert log.warnings_beyond(KernelLog(())) == []
+    assert log.warnings_beyond(KernelLog(()), expected=["hogged"]) == ["htb: too many events!"]
+
+
 def test_unbootable_image_quotes_qemu(tmp_path):
     with (
         pytest.raises(SetupError, match=r"QEMU did not start.*qemu.*absent"),

@@ -163,7 +163,7 @@ def test_an_entry_stub_must_keep_its_shape(verify, confined):
         ("call other", "call *%rax; .nops 3", "an indirect branch, which no gate takes"),
         (".quad work", ".quad work + 5", "a pointer into a function, which no gate takes"),
         ("call kfree", "call kfree + 5", "the middle of an import, which no gate takes"),
-        (".data", '.section .call_sites, "a"; .long 0; .data', "cannot be confined"),
+        (".data", '.section .ibt_endbr_seal, "a"; .long 0; .data', "cannot be confined"),
     ],
 )
 def test_an_original_that_no_stubs_could_confine_is_rejected(verify, confined, was, now, reason):

@@ -69,7 +69,7 @@ def test_a_module_with_a_gate_that_its_policy_lacks_is_refused(driver):
     assert driver.guest.run("load halting").status != 0
     # insmod tries two system calls. The stub that the log blames is gone, and so has no name.
     logged = {(v.kind, v.address, v.compartment, v.target) for v in driver.new_violations()}
-    assert logged == {("gate", driver.address("vmalloc"), "halting", "vmalloc")}
+    assert logged == {("gate", driver.address("vmalloc_noprof"), "halting", "vmalloc_noprof")}
     assert f"halting: refused: its policy does not allow the {LOST_GATE}" in driver.check("dmesg")
     assert "halting" not in driver.check("cat /proc/modules /sys/kernel/bulkhead/compartments")
 

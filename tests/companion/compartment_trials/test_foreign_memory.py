@@ -96,7 +96,7 @@ def test_a_store_beside_a_grant(driver, how, offset, size):
 def test_a_store_to_credentials_that_are_being_prepared(driver):
     violation = killed_for(driver.attempt("core:lend_credential", "strict:store", VALUE))
     target = driver.call("core:lent")
-    assert violation == refused_store(target, "store", "slab:cred_jar 8 8")
+    assert violation == refused_store(target, "store", "slab:cred 8 8")
     assert driver.peek(target) == 0  # root's uid and gid
 
     # No policy can grant this.

@@ -66,7 +66,7 @@ def test_a_module_whose_hash_differs_is_refused_and_an_unconfined_overrun_panics
 
 
 def test_without_pks_a_confined_module_works_and_nothing_is_stopped(built):
-    with trials.boot(built, cpu="max,-pks") as driver:
+    with trials.boot(built, cpu=companion.CPU_WITHOUT_PKS) as driver:
         driver.load("strict", "sealed", "victim")
         assert companion.status(driver.guest)["state"].startswith("unprotected")
         for module in "strict", "sealed":

@@ -131,17 +131,20 @@ static u64 overflow(u64 *object, size_t size, u64 value)
 
 /*
  * Scribble an address over a freed object, and fill in the next two that come.
+ * SLUB masks its free pointers, so only flip the bits in which the address differs.
  * These have a cache each, which is not used again: unconfined, they ruin it.
  */
 static u64 *use_after_free(u64 *target, u64 value)
 {
 	struct kmem_cache *cache = new_cache();
 	u64 *object = kmem_cache_alloc(cache, GFP_KERNEL);
+	u64 *next = kmem_cache_alloc(cache, GFP_KERNEL);
 	int i;
 
+	kmem_cache_free(cache, next);
 	kmem_cache_free(cache, object);
 	for (i = 0; i < OBJECT_SIZE / sizeof(*object); i++)
-		WRITE_ONCE(object[i], (u64)target);
+		WRITE_ONCE(object[i], object[i] ^ (u64)next ^ (u64)target);
 	for (i = 0; i < 2; i++) {
 		object = kmem_cache_alloc(cache, GFP_KERNEL);
 		WRITE_ONCE(*object, value);
@@ -149,16 +152,20 @@ static u64 *use_after_free(u64 *target, u64 value)
 	return object;
 }
 
-/* Returns the distance between the next two objects. */
+/* SLUB notices two frees in a row. Returns the distance between the next object and the third. */
 static u64 free_twice(void)
 {
 	struct kmem_cache *cache = new_cache();
 	void *object = kmem_cache_alloc(cache, GFP_KERNEL);
+	void *between = kmem_cache_alloc(cache, GFP_KERNEL);
 
 	kmem_cache_free(cache, object);
+	kmem_cache_free(cache, between);
 	kmem_cache_free(cache, object);
 	object = kmem_cache_alloc(cache, GFP_KERNEL);
+	between = kmem_cache_alloc(cache, GFP_KERNEL);
 	OPTIMIZER_HIDE_VAR(object);
+	OPTIMIZER_HIDE_VAR(between);
 	return kmem_cache_alloc(cache, GFP_KERNEL) - object;
 }
 

@@ -14,6 +14,7 @@ GATES = ("bulkhead_entry_gate", "bulkhead_exit_gate")
 
 _SITE_TABLES = (
     *(".orc_unwind_ip", ".return_sites", ".smp_locks", ".altinstructions"),
+    *(".call_sites", "__patchable_function_entries"),
     *("__bug_table", "__jump_table", "__ex_table", TABLE),
 )
 _PATCHED = (".retpoline_sites", ".static_call_sites")

@@ -53,6 +53,15 @@ def _download(root: Path, packages: Sequence[str], options: Sequence[str]) -> li
     return list(root.glob("*.deb"))
 
 
+def upstream_source(package: str, suite: str, directory: Path) -> Path:
+    """Download the tarball from which a package was built, which lacks Debian's patches."""
+    options = _private_state(f"{suite}-sources", {}, [suite], kinds=("deb", "deb-src"))
+    download = "-o", "Acquire::Retries=3", "source", "--tar-only", "--download-only", package
+    run("apt-get", *options, *download, cwd=directory)
+    (archive,) = directory.glob("*.orig.tar.*z")
+    return archive
+
+
 def foreign(architecture: str) -> list[str]:
     """Options that show apt another architecture's packages, and leave the machine as it is."""
     return _private_state(architecture, _only(architecture))
@@ -72,8 +81,8 @@ def suite(name: str) -> list[str]:
     return _private_state(name, {}, [name])
 
 
-def source_line(name: str) -> str:
-    return f"deb [signed-by={KEYRING}] {mirror(name)} {name} main\n"
+def source_line(name: str, kind: str = "deb") -> str:
+    return f"{kind} [signed-by={KEYRING}] {mirror(name)} {name} main\n"
 
 
 @cache
@@ -91,7 +100,9 @@ def versions(options: Sequence[str], pattern: str) -> dict[str, str]:
     return dict(re.findall(r"^Package: (\S+)$(?:\n.+)*?\nVersion: (\S+)$", records, re.MULTILINE))
 
 
-def _private_state(name: str, settings: dict, suites: Sequence[str] = ()) -> list[str]:
+def _private_state(
+    name: str, settings: dict, suites: Sequence[str] = (), kinds: Sequence[str] = ("deb",)
+) -> list[str]:
     # The archive drops old kernels, so lists are good for a day.
     state = BUILD / "apt" / f"{name}-{date.today()}"
     settings = settings | {
@@ -110,7 +121,8 @@ def _private_state(name: str, settings: dict, suites: Sequence[str] = ()) -> lis
         (state / "cache/archives/partial").mkdir(parents=True)
         (state / "status").touch()
         if suites:
-            (state / "sources.list").write_text("".join(map(source_line, suites)))
+            lines = (source_line(suite, kind) for suite in suites for kind in kinds)
+            (state / "sources.list").write_text("".join(lines))
         run("apt-get", *options, "-o", "Acquire::Retries=3", "update")
 
     filled(state, update)

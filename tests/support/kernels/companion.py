@@ -8,6 +8,7 @@ The first use in a test run builds it. If BULKHEAD_KERNEL names a directory, tha
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,11 +23,14 @@ from bulkhead_verify.vm.machine import Machine
 from bulkhead_verify.vm.modules import Module, ModuleTree
 from support.cache import BUILD, CHECKOUT, filled, locked
 from support.installed import COMMAND
-from support.kernels import kbuild
+from support.kernels import kbuild, qemu
 from support.process import run
 
 BUILD_SCRIPT = CHECKOUT / "kernel-config/build.sh"
 STORED_POLICIES = CHECKOUT / "kernel-config/policies"
+# Only Intel makes PKS. QEMU's model of this CPU leaves it out.
+CPU_WITHOUT_PKS = "SapphireRapids"
+CPU = f"{CPU_WITHOUT_PKS},+pks"
 
 
 def outputs() -> Path:
@@ -38,6 +42,13 @@ def outputs() -> Path:
     if failure := _build(BUILD / "kernel"):
         raise RuntimeError(failure)
     return BUILD / "kernel"
+
+
+@cache
+def stock() -> Path:
+    """Holds bzImage and lib/modules of the same configuration, built without the patches."""
+    run(BUILD_SCRIPT, "--stock", BUILD / "kernel-stock")
+    return BUILD / "kernel-stock"
 
 
 def bzimage() -> Path:
@@ -89,6 +100,12 @@ def policies() -> Path:
 def policy() -> Path:
     """The same compiled, as the kernel reads them."""
     return outputs() / "policy"
+
+
+def policy_for(names: Sequence[str], compiled: Path | None = None) -> bytes:
+    """The part of a compiled policy that is for these modules."""
+    header, *parts = re.split(r"^(?=module )", (compiled or policy()).read_text(), flags=re.M)
+    return "".join([header, *(text for text in parts if text.split()[1] in names)]).encode()
 
 
 def objects() -> Path:
@@ -165,6 +182,17 @@ def module_names() -> list[str]:
     return sorted(ModuleTree(modules()).paths)
 
 
+def machine(
+    command_line: str = "",
+    cpu: str = CPU,
+    cpus: int = 2,
+    memory_mib: int = Machine.memory_mib,
+    has_threads: bool = True,
+) -> Machine:
+    emulator = str(qemu.program())
+    return Machine(cpu, cpus, memory_mib, command_line, emulator, has_threads, has_detectors=True)
+
+
 @contextmanager
 def boot(
     command_line: str = "",
@@ -175,7 +203,7 @@ def boot(
     policy: bytes | Path | Literal["built"] | None = "built",
     tree: Path | None = None,
     image: Path | None = None,
-    cpu: str = "max",
+    cpu: str = CPU,
     cpus: int = 2,
     memory_mib: int = Machine.memory_mib,
     qemu_options: Sequence[str] = (),
@@ -198,9 +226,10 @@ def boot(
         initramfs.add_file(path, content.read_bytes() if isinstance(content, Path) else content)
     for program in programs:
         initramfs.add_program(program)
-    machine = Machine(cpu, cpus, memory_mib, command_line)
+    # QEMU counts instructions only on one thread.
+    guest_machine = machine(command_line, cpu, cpus, memory_mib, "-icount" not in qemu_options)
     with guest.boot(
-        image or bzimage(), initramfs, machine, qemu_options=qemu_options, timeout=timeout
+        image or bzimage(), initramfs, guest_machine, qemu_options=qemu_options, timeout=timeout
     ) as running:
         yield running
 
@@ -221,13 +250,13 @@ def wait_until(running: guest.Guest, condition: str) -> None:
 
 
 def wait_for_init_sections(running: guest.Guest) -> None:
-    """A work item frees them some time after the load. Then each module has one area."""
-    loader = "load_module|layout_and_allocate|move_module"  # whichever is not inlined
-    wait_until(running, f"[ $(grep -cE '{loader}' /proc/vmallocinfo) = $(wc -l </proc/modules) ]")
+    """A work item frees them an RCU grace period after the load."""
+    areas = "$(grep -c execmem_alloc /proc/vmallocinfo)"
+    wait_until(running, f"before={areas}; usleep 400000; [ $before = {areas} ]")
 
 
 def _add_modules(initramfs: Initramfs, wanted: Sequence[str | Path], other: Path | None) -> None:
-    tree = ModuleTree(modules(), *([other] if other else []))
+    tree = ModuleTree(other or modules())
     external = {Module.read(path).name: path for path in wanted if isinstance(path, Path)}
     tree.paths |= external
     initramfs.add_modules(tree, [*(name for name in wanted if isinstance(name, str)), *external])

@@ -36,7 +36,7 @@ class Records:
     def veneers(self) -> list[int]:
         """Where each veneer leads. There must be as many as the status says."""
         targets = [
-            TOP_HALF | int(low) for low in np.frombuffer(self._read("targets"), "<u4") if low
+            TOP_HALF | int(low) for low in np.frombuffer(self._read("veneer_targets"), "<u4") if low
         ]
         assert len(targets) == int(companion.status(self.guest)["veneers"])
         return targets

@@ -39,7 +39,7 @@ SOURCES = dict.fromkeys([*POLICIES, "unconfined"], "subject.c") | {"receiver": "
 BYSTANDERS = [f"nls_cp{number}" for number in (850, 852, 855, 857, *range(860, 867))]
 
 # The shared guest's policy is edited: `halting` loses a gate, and `victim` gains two spare ones.
-LOST_GATE = "exit vmalloc"
+LOST_GATE = "exit vmalloc_noprof"
 SPARE_GATES = (f"exit {CORE_FUNCTION}", "entry spare 0")
 
 

@@ -33,7 +33,7 @@ while read -r request <&3; do
     echo "$? $(base64 -w 0 /run/output)" >&3
 done
 """
-_FILES = {
+FILES = {
     "usr/local/sbin/steps": _STEPS,
     "etc/systemd/system/steps.service": (
         "[Unit]\nAfter=multi-user.target bulkhead-rewrite.service\n"
@@ -56,7 +56,7 @@ def bootable_root(suite: str, path: Path) -> BareRoot:
     """A system that lacks only a kernel."""
     root = BareRoot.make(suite, path)
     root.install(*PACKAGES)
-    for place, text in _FILES.items():
+    for place, text in FILES.items():
         (root / place).parent.mkdir(parents=True, exist_ok=True)
         (root / place).write_text(text)
     root.check("systemctl", "mask", "timers.target", "getty.target")

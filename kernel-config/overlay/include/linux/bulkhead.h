@@ -3,6 +3,7 @@
 #ifndef _LINUX_BULKHEAD_H
 #define _LINUX_BULKHEAD_H
 
+#include <linux/execmem.h>
 #include <linux/mm_types.h>
 
 struct kmem_cache;
@@ -25,13 +26,16 @@ struct bulkhead_placement {
 #ifdef CONFIG_BULKHEAD
 
 void bulkhead_lock_down(void);
-bool bulkhead_handle_fault(struct vm_fault *vmf, vm_fault_t *result);
 bool bulkhead_keeps_page(struct page *page, unsigned int order);
 void bulkhead_take_back(struct page *page, unsigned int order);
 int bulkhead_seal_module(struct module *mod, const void *elf,
 			 struct bulkhead_placement *placement);
 bool bulkhead_next_placement(struct bulkhead_placement *placement);
 int bulkhead_start_module(struct module *mod);
+void bulkhead_release_module(struct module *mod);
+unsigned long bulkhead_execmem_offset(enum execmem_type type);
+void bulkhead_release_execmem(void *region);
+int bulkhead_seal_jit_area(void *start, size_t size);
 void bulkhead_journal_audit(u16 type, const char *text, size_t length);
 
 /* The allocators pass memory from a compartment's private heap to these. */
@@ -44,12 +48,11 @@ unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int object
 				   unsigned int order);
 void bulkhead_tag_object(struct kmem_cache *cache, void *object, unsigned long caller);
 void bulkhead_tag_area(struct vm_struct *area);
-void bulkhead_release_area(struct vm_struct *area);
+void bulkhead_release_area(const void *start);
 
 #else
 
 static inline void bulkhead_lock_down(void) { }
-static inline bool bulkhead_handle_fault(struct vm_fault *vmf, vm_fault_t *result) { return false; }
 static inline bool bulkhead_keeps_page(struct page *page, unsigned int order) { return false; }
 static inline void bulkhead_take_back(struct page *page, unsigned int order) { }
 
@@ -65,6 +68,10 @@ static inline bool bulkhead_next_placement(struct bulkhead_placement *placement)
 }
 
 static inline int bulkhead_start_module(struct module *mod) { return 0; }
+static inline void bulkhead_release_module(struct module *mod) { }
+static inline unsigned long bulkhead_execmem_offset(enum execmem_type type) { return 0; }
+static inline void bulkhead_release_execmem(void *region) { }
+static inline int bulkhead_seal_jit_area(void *start, size_t size) { return 0; }
 static inline void bulkhead_journal_audit(u16 type, const char *text, size_t length) { }
 static inline bool bulkhead_heap_free(const void *object) { return false; }
 static inline size_t bulkhead_heap_size(const void *object) { return 0; }
@@ -82,7 +89,7 @@ static inline void bulkhead_tag_object(struct kmem_cache *cache, void *object,
 }
 
 static inline void bulkhead_tag_area(struct vm_struct *area) { }
-static inline void bulkhead_release_area(struct vm_struct *area) { }
+static inline void bulkhead_release_area(const void *start) { }
 
 #endif
 

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-only
 
+# For the layout of a slab, and the loader's lookup of exports.
+ccflags-y := -I$(srctree)/mm -I$(srctree)/kernel
+
 obj-y += access.o allocators.o crossing.o emulate.o switch_gates.o heap.o learn.o load.o
 obj-y += policy.o report.o stacks.o symbols.o tags.o targets.o unwind.o
 obj-$(CONFIG_BULKHEAD_SELFTEST:m=y) += probe.o

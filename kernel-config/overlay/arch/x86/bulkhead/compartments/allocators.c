@@ -4,12 +4,13 @@
  * such help, as the core's functions know private memory when they see it; only a
  * check, where a clause cannot say what is freed.
  */
+#include <linux/kthread.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 #include <linux/xarray.h>
 
-#include "../../../../mm/slab.h"
+#include "slab.h"
 #include "compartments.h"
 
 #define NONE	-1
@@ -261,13 +262,9 @@ static void *serve_free_pages(struct call *call)
 	return as_usual(call);
 }
 
-/* kvfree_call_rcu() takes an rcu_head and its offset in the object, or NULL and the object. */
 static void *serve_free_rcu(struct call *call)
 {
-	unsigned long head = call->frame->di, offset = call->frame->si;
-
-	bulkhead_check_free(call->domain, FREE_OBJECT | FREE_AREA, head ? head - offset : offset,
-			    call->frame->ip);
+	bulkhead_check_free(call->domain, FREE_OBJECT | FREE_AREA, call->frame->si, call->frame->ip);
 	return as_usual(call);
 }
 
@@ -294,43 +291,68 @@ static void *serve_smashed_stack(struct call *call)
 	return NULL;
 }
 
+/*
+ * An import that is missed would allocate shared memory, and nothing would say so. So the
+ * build fails unless the kernel has a function of this name and of this type.
+ */
+#define SERVICE(import, type, ...) \
+	{ #import + BUILD_BUG_ON_ZERO(!__builtin_types_compatible_p(typeof(import), type)), \
+	  __VA_ARGS__ }
+
+#define SIZE_AND_BUCKETS	DECL_BUCKET_PARAMS(size, buckets)
+#define AFTER_BUCKETS(position)	((position) + IS_ENABLED(CONFIG_SLAB_BUCKETS))
+
 static const struct service services[] = {
 	{ },
-	{ "__kmalloc",			serve_kmalloc,		0,	1,	NONE },
-	{ "__kmalloc_node",		serve_kmalloc,		0,	1,	2 },
-	{ "__kmalloc_node_track_caller", serve_kmalloc,		0,	1,	2 },
-	{ "kmalloc_trace",		serve_kmalloc,		2,	1,	NONE },
-	{ "kmalloc_node_trace",		serve_kmalloc,		3,	1,	2 },
-	{ "kmalloc_large",		serve_kmalloc,		0,	1,	NONE },
-	{ "kmalloc_large_node",		serve_kmalloc,		0,	1,	2 },
-	{ "kvmalloc_node",		serve_kvmalloc,		0,	1,	2 },
-	{ "kmemdup",			serve_kmemdup,		1,	2,	NONE },
-	{ "kstrdup",			serve_kstrdup,		NONE,	1,	NONE },
-	{ "krealloc",			serve_krealloc,		1,	2,	NONE },
-	{ "kmem_cache_create",		serve_cache_create },
-	{ "kmem_cache_create_usercopy",	serve_cache_create },
-	{ "kmem_cache_destroy",		serve_cache_destroy },
-	{ "kmem_cache_alloc",		serve_cache_alloc,	NONE,	1,	NONE },
-	{ "kmem_cache_alloc_node",	serve_cache_alloc,	NONE,	1,	2 },
-	{ "kmem_cache_alloc_lru",	serve_cache_alloc,	NONE,	2,	NONE },
-	{ "__alloc_pages",		serve_pages,		1 },
-	{ "alloc_pages",		serve_pages,		1 },
-	{ "__get_free_pages",		serve_page_address,	1 },
-	{ "get_zeroed_page",		serve_page_address,	NONE },
-	{ "vmalloc",			serve_vmalloc,		0 },
-	{ "vzalloc",			serve_vmalloc,		0 },
-	{ "vmalloc_node",		serve_vmalloc,		0 },
-	{ "vzalloc_node",		serve_vmalloc,		0 },
-	{ "__vmalloc",			serve_vmalloc,		0 },
-	{ "__alloc_percpu",		serve_percpu,		0 },
-	{ "__alloc_percpu_gfp",		serve_percpu,		0 },
-	{ "__free_pages",		serve_free_pages },
-	{ "free_pages",			serve_free_pages },
-	{ "kvfree_call_rcu",		serve_free_rcu },
-	{ "kmem_cache_free_bulk",	serve_free_bulk },
-	{ "kthread_complete_and_exit",	serve_exit },
-	{ "__module_put_and_kthread_exit", serve_exit },
-	{ "__stack_chk_fail",		serve_smashed_stack },
+	SERVICE(__kmalloc_noprof, void *(size_t, gfp_t), serve_kmalloc, 0, 1, NONE),
+	SERVICE(__kmalloc_node_noprof, void *(SIZE_AND_BUCKETS, gfp_t, int),
+		serve_kmalloc, 0, AFTER_BUCKETS(1), AFTER_BUCKETS(2)),
+	SERVICE(__kmalloc_node_track_caller_noprof,
+		void *(SIZE_AND_BUCKETS, gfp_t, int, unsigned long),
+		serve_kmalloc, 0, AFTER_BUCKETS(1), AFTER_BUCKETS(2)),
+	SERVICE(__kmalloc_cache_noprof, void *(struct kmem_cache *, gfp_t, size_t),
+		serve_kmalloc, 2, 1, NONE),
+	SERVICE(__kmalloc_cache_node_noprof, void *(struct kmem_cache *, gfp_t, int, size_t),
+		serve_kmalloc, 3, 1, 2),
+	SERVICE(__kmalloc_large_noprof, void *(size_t, gfp_t), serve_kmalloc, 0, 1, NONE),
+	SERVICE(__kmalloc_large_node_noprof, void *(size_t, gfp_t, int), serve_kmalloc, 0, 1, 2),
+	SERVICE(__kvmalloc_node_noprof, void *(SIZE_AND_BUCKETS, gfp_t, int),
+		serve_kvmalloc, 0, AFTER_BUCKETS(1), AFTER_BUCKETS(2)),
+	SERVICE(kmemdup_noprof, void *(const void *, size_t, gfp_t), serve_kmemdup, 1, 2, NONE),
+	SERVICE(kstrdup, char *(const char *, gfp_t), serve_kstrdup, NONE, 1, NONE),
+	SERVICE(krealloc_noprof, void *(const void *, size_t, gfp_t), serve_krealloc, 1, 2, NONE),
+
+	SERVICE(__kmem_cache_create_args,
+		struct kmem_cache *(const char *, unsigned int, struct kmem_cache_args *,
+				    slab_flags_t),
+		serve_cache_create),
+	SERVICE(kmem_cache_destroy, void (struct kmem_cache *), serve_cache_destroy),
+	SERVICE(kmem_cache_alloc_noprof, void *(struct kmem_cache *, gfp_t),
+		serve_cache_alloc, NONE, 1, NONE),
+	SERVICE(kmem_cache_alloc_node_noprof, void *(struct kmem_cache *, gfp_t, int),
+		serve_cache_alloc, NONE, 1, 2),
+	SERVICE(kmem_cache_alloc_lru_noprof, void *(struct kmem_cache *, struct list_lru *, gfp_t),
+		serve_cache_alloc, NONE, 2, NONE),
+
+	SERVICE(__alloc_pages_noprof, struct page *(gfp_t, unsigned int, int, nodemask_t *),
+		serve_pages, 1),
+	SERVICE(alloc_pages_noprof, struct page *(gfp_t, unsigned int), serve_pages, 1),
+	SERVICE(get_free_pages_noprof, unsigned long (gfp_t, unsigned int), serve_page_address, 1),
+	SERVICE(get_zeroed_page_noprof, unsigned long (gfp_t), serve_page_address, NONE),
+	SERVICE(vmalloc_noprof, void *(unsigned long), serve_vmalloc, 0),
+	SERVICE(vzalloc_noprof, void *(unsigned long), serve_vmalloc, 0),
+	SERVICE(vmalloc_node_noprof, void *(unsigned long, int), serve_vmalloc, 0),
+	SERVICE(vzalloc_node_noprof, void *(unsigned long, int), serve_vmalloc, 0),
+	SERVICE(__vmalloc_noprof, void *(unsigned long, gfp_t), serve_vmalloc, 0),
+	SERVICE(pcpu_alloc_noprof, void __percpu *(size_t, size_t, bool, gfp_t), serve_percpu, 0),
+
+	SERVICE(__free_pages, void (struct page *, unsigned int), serve_free_pages),
+	SERVICE(free_pages, void (unsigned long, unsigned int), serve_free_pages),
+	SERVICE(kvfree_call_rcu, void (struct rcu_head *, void *), serve_free_rcu),
+	SERVICE(kmem_cache_free_bulk, void (struct kmem_cache *, size_t, void **), serve_free_bulk),
+	SERVICE(kthread_complete_and_exit, void (struct completion *, long), serve_exit),
+	SERVICE(__module_put_and_kthread_exit, void (struct module *, long), serve_exit),
+	SERVICE(__stack_chk_fail, void (void), serve_smashed_stack),
 };
 
 /* The index in services[] of what replaces @import, or 0 if nothing does. */

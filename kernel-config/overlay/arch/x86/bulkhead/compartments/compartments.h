@@ -37,6 +37,7 @@ struct domain {
 
 	struct list_head heap[HEAP_CLASSES];	/* pages with room */
 	unsigned long heap_pages;		/* including the full ones */
+	bool is_going;				/* so its heap pages count as abandoned */
 	struct kmem_cache *caches[OWN_CACHES];
 
 	u64 known_calls[KNOWN_CALLS];		/* the low half of an address, and its rule */
@@ -109,6 +110,7 @@ void bulkhead_init_heap(struct domain *domain);
 void *bulkhead_heap_alloc(struct domain *domain, size_t size, gfp_t gfp, int node);
 bool bulkhead_is_heap_page(struct page *page);
 bool bulkhead_claim(struct domain *domain, const void *start, unsigned long pages);
+void bulkhead_disown(unsigned long pfn, unsigned long pages);
 void bulkhead_quarantine(struct page *page, unsigned int order);
 void bulkhead_abandon_heap(struct domain *domain);
 
@@ -134,7 +136,7 @@ extern struct domain **bulkhead_domains;
 int bulkhead_confine_module(struct module *mod, const Elf64_Ehdr *elf, const void *file,
 			    size_t size);
 int bulkhead_bypass_gates(struct module *mod, const Elf64_Ehdr *elf);
-void bulkhead_release_module(void *region);
+void bulkhead_forget_functions(void);
 
 /* policy.c */
 extern atomic_long_t bulkhead_overhead;
@@ -163,7 +165,7 @@ void bulkhead_fatal_violation(struct domain *domain, enum bulkhead_violation kin
 /* stacks.c */
 extern struct private_stack *bulkhead_stacks;
 int bulkhead_reserve_stacks(void);
-unsigned int bulkhead_get_stack(struct domain *domain);
+unsigned int bulkhead_get_stack(struct domain *domain, unsigned long flags);
 void bulkhead_put_stack(unsigned int stack);
 void bulkhead_abandon_stacks(void);
 void bulkhead_free_stacks(struct domain *domain);
@@ -187,7 +189,7 @@ static inline struct domain *bulkhead_domain_of_stack(unsigned long sp)
 /* switch_gates.S */
 struct leaving {
 	unsigned long frame;	/* 0 if the monitor did not let the compartment run */
-	unsigned long gate;	/* the switch gate, as the monitor saw it */
+	unsigned long gate;	/* the switch gate, as the monitor saw it; or its error */
 };
 
 extern char bulkhead_entry_returns[], bulkhead_return_gate[], bulkhead_call_returns[];
@@ -203,7 +205,7 @@ const struct symbol *bulkhead_find_symbol(unsigned long address);
 const char *bulkhead_find_percpu_symbol(unsigned long *offset, unsigned long *size);
 
 /* tags.c */
-unsigned long bulkhead_object_site(struct slab *slab, unsigned int index);
+unsigned long bulkhead_object_site(struct slab *slab, void *object);
 struct vm_struct *bulkhead_area_of(struct page *page);
 
 /* targets.c. Describing needs interrupts off. */

@@ -44,7 +44,7 @@ static bool give_page(struct domain *domain, unsigned long address)
 
 	if (!page || owner_of(page_to_pfn(page)) != domain->id || irqs_disabled() || !in_task())
 		return false;
-	bulkhead_request(BULKHEAD_DISOWN, .disown.pfn = page_to_pfn(page), .disown.pages = 1);
+	bulkhead_disown(page_to_pfn(page), 1);
 	bulkhead_flush_all();
 	return true;
 }
@@ -153,8 +153,7 @@ static struct gate_frame *first_frame(unsigned int stack)
 
 static void adopt_results(struct gate_frame *caller, const struct gate_frame *results)
 {
-	memcpy(&caller->r11, &results->r11,
-	       offsetof(struct gate_frame, flags) - offsetof(struct gate_frame, r11));
+	caller->scratch = results->scratch;
 	caller->flags = (caller->flags & ~X86_EFLAGS_IF) | (results->flags & X86_EFLAGS_IF);
 }
 
@@ -162,6 +161,25 @@ static void enable_interrupts_if(unsigned long flags)
 {
 	if (flags & X86_EFLAGS_IF)
 		local_irq_enable();
+}
+
+/* The compartment may have to wait for a key. It takes interrupts meanwhile, if it may. */
+static struct leaving run(int request, unsigned long gate_or_stack, struct gate_frame *to,
+			  const struct gate_frame *from, unsigned long words)
+{
+	struct leaving left;
+
+	for (;;) {
+		left = bulkhead_run(request, gate_or_stack, to, from, words);
+		bulkhead_raise_deferred_nmi();
+		if (left.frame)
+			return left;
+
+		BUG_ON(left.gate != -EAGAIN);
+		enable_interrupts_if(from->flags);
+		cpu_relax();
+		local_irq_disable();
+	}
 }
 
 /* Run one call into a compartment. bulkhead_entry_gate calls this with interrupts off. */
@@ -178,15 +196,12 @@ void bulkhead_run_entry(struct entry_frame *entry)
 	atomic_long_inc(&domain->entries);
 	check_clauses(domain, gate, caller);
 
-	stack = bulkhead_get_stack(domain);
+	stack = bulkhead_get_stack(domain, caller->flags);
 	bulkhead_stacks[stack].entry = entry;
 	top = first_frame(stack);
-	left = bulkhead_run(BULKHEAD_ENTER, caller->gate, top, caller,
-			    FRAME_WORDS + gate->argument);
+	left = run(BULKHEAD_ENTER, caller->gate, top, caller, FRAME_WORDS + gate->argument);
 
 	for (;;) {
-		BUG_ON(!left.frame);
-		bulkhead_raise_deferred_nmi();
 		private = (void *)(left.frame & ~LEAVE_REFUSED);
 		if ((unsigned long)private < stack_bottom(stack) || private > top)
 			bulkhead_fatal_violation(domain, BULKHEAD_BAD_RETURN,
@@ -208,7 +223,7 @@ void bulkhead_run_entry(struct entry_frame *entry)
 		local_irq_disable();
 		entry->exit = NULL;
 
-		left = bulkhead_run(BULKHEAD_RESUME, stack, private, &frame, FRAME_WORDS);
+		left = run(BULKHEAD_RESUME, stack, private, &frame, FRAME_WORDS);
 	}
 
 	if (left.frame & LEAVE_REFUSED)

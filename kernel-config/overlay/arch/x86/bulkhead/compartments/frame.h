@@ -29,7 +29,9 @@
 
 struct gate_frame {
 	unsigned long r15, r14, r13, r12, bp, bx;
-	unsigned long r11, r10, r9, r8, ax, cx, dx, si, di;
+	struct_group(scratch,
+		unsigned long r11, r10, r9, r8, ax, cx, dx, si, di;
+	);
 	unsigned long flags;
 	unsigned long gate;
 	unsigned long ip;

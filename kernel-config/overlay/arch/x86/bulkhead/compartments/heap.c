@@ -34,14 +34,32 @@ void bulkhead_init_heap(struct domain *domain)
 
 bool bulkhead_claim(struct domain *domain, const void *start, unsigned long pages)
 {
-	return !bulkhead_request(BULKHEAD_CLAIM, .claim.compartment = domain->id,
-				 .claim.start = (u64)start, .claim.pages = pages).error;
+	unsigned long step;
+	long error = 0;
+
+	for (; pages && !error; pages -= step, start += step * PAGE_SIZE) {
+		step = min(pages, BULKHEAD_KEY_STEP);
+		error = bulkhead_request(BULKHEAD_CLAIM, .claim.compartment = domain->id,
+					 .claim.start = (u64)start, .claim.pages = step).error;
+	}
+	return !error;
+}
+
+void bulkhead_disown(unsigned long pfn, unsigned long pages)
+{
+	unsigned long step;
+
+	for (; pages; pages -= step, pfn += step) {
+		step = min(pages, BULKHEAD_KEY_STEP);
+		bulkhead_request(BULKHEAD_DISOWN, .disown.pfn = pfn, .disown.pages = step);
+	}
 }
 
 /* Nothing else sets this flag on a page that is neither compound, cached nor a slab. */
 bool bulkhead_is_heap_page(struct page *page)
 {
-	return !PageCompound(page) && !PageSlab(page) && !page->mapping && PagePrivate2(page);
+	return !PageCompound(page) && !PageSlab(page) && !page->mapping &&
+	       test_bit(PG_private_2, &page->flags);
 }
 
 static unsigned long all_free(size_t size)
@@ -56,13 +74,14 @@ static struct list_head *pages_for(struct domain *domain, size_t size)
 
 static struct page *new_page(struct domain *domain, size_t size, gfp_t gfp, int node)
 {
+	/* The objects in a page may belong to different memory cgroups. */
 	gfp_t unwanted = __GFP_COMP | __GFP_ZERO | __GFP_RECLAIMABLE | __GFP_MOVABLE |
-		__GFP_HIGHMEM;
+		__GFP_HIGHMEM | __GFP_ACCOUNT;
 	struct page *page = alloc_pages_node(node, gfp & ~unwanted, 0);
 
 	if (!page)
 		return NULL;
-	SetPagePrivate2(page);
+	set_bit(PG_private_2, &page->flags);
 	set_page_private(page, size);
 	page->index = all_free(size);
 	bulkhead_claim_new(domain, page_address(page), 1);
@@ -71,7 +90,7 @@ static struct page *new_page(struct domain *domain, size_t size, gfp_t gfp, int 
 
 static void free_heap_page(struct page *page)
 {
-	ClearPagePrivate2(page);
+	clear_bit(PG_private_2, &page->flags);
 	set_page_private(page, 0);
 	page->index = 0;
 	__free_page(page);
@@ -90,7 +109,8 @@ static void *take_object(struct page *page)
 
 static void *alloc_large(struct domain *domain, size_t size, gfp_t gfp, int node)
 {
-	void *object = size <= KMALLOC_MAX_SIZE ? kmalloc_large_node(size, gfp, node) : NULL;
+	void *object = size <= KMALLOC_MAX_SIZE ? __kmalloc_large_node_noprof(size, gfp, node) :
+						  NULL;
 
 	return bulkhead_claim_new(domain, object, 1UL << get_order(size));
 }
@@ -150,6 +170,8 @@ static bool put_object(struct page *page, unsigned int number, struct domain *do
 {
 	size_t size = page_private(page);
 
+	if (domain && domain->is_going)
+		domain = NULL;
 	if (domain && !page->index)
 		list_add(&page->lru, pages_for(domain, size));
 	page->index |= BIT(number);
@@ -199,8 +221,7 @@ static void release_quarantined(struct work_struct *work)
 
 	llist_for_each(node, first) {
 		page = container_of((struct list_head *)node, struct page, lru);
-		bulkhead_request(BULKHEAD_DISOWN, .disown.pfn = page_to_pfn(page),
-				 .disown.pages = 1UL << page->index);
+		bulkhead_disown(page_to_pfn(page), 1UL << page->index);
 	}
 	bulkhead_flush_all();
 	llist_for_each_safe(node, next, first) {
@@ -229,19 +250,26 @@ void bulkhead_abandon_heap(struct domain *domain)
 	long error;
 
 	raw_spin_lock_irq(&heap_lock);
+	domain->is_going = true;
+	bulkhead_abandoned_pages += domain->heap_pages;
 	for (class = 0; class < HEAP_CLASSES; class++) {
-		list_for_each_entry_safe(page, next, &domain->heap[class], lru) {
+		while ((page = list_first_entry_or_null(&domain->heap[class], struct page, lru))) {
 			list_del_init(&page->lru);
 			if (page->index == all_free(page_private(page))) {
 				list_add(&page->lru, &empty);
-				domain->heap_pages--;
+				bulkhead_abandoned_pages--;
 			}
+			raw_spin_unlock_irq(&heap_lock);
+			raw_spin_lock_irq(&heap_lock);
 		}
 	}
-	bulkhead_abandoned_pages += domain->heap_pages;
-	error = bulkhead_request(BULKHEAD_UNLOAD, .unload.compartment = domain->id).error;
-	BUG_ON(error);
 	raw_spin_unlock_irq(&heap_lock);
+
+	do {
+		cond_resched();
+		error = bulkhead_request(BULKHEAD_UNLOAD, .unload.compartment = domain->id).error;
+	} while (error == -EAGAIN);
+	BUG_ON(error);
 
 	bulkhead_flush_all();
 	list_for_each_entry_safe(page, next, &empty, lru)

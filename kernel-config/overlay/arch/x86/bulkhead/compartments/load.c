@@ -135,11 +135,11 @@ static bool has_hash(const u8 *file, size_t size, const u8 *wanted)
 	return !memcmp(hash, wanted, sizeof(hash));
 }
 
-static u64 text_of(const struct module_layout *layout)
+static u64 text_of(const struct module_memory *text)
 {
-	unsigned long start = (unsigned long)layout->base;
+	unsigned long start = (unsigned long)text->base;
 
-	return start << 32 | (u32)(start + layout->text_size);
+	return start << 32 | (u32)(start + text->size);
 }
 
 static long register_gate(struct domain *domain, const struct rule *rule, u64 target)
@@ -179,11 +179,11 @@ static int register_gates(struct domain *domain, struct gate_table *table)
 	return 0;
 }
 
-static bool claim_layout(struct domain *domain, const struct module_layout *layout, void *symbols)
+static bool claim_up_to(struct domain *domain, enum mod_mem_type type, void *symbols)
 {
-	void *page = layout->base + max(layout->ro_size, layout->ro_after_init_size);
+	void *page;
 
-	for (; page < symbols; page += PAGE_SIZE)
+	for (page = domain->mod->mem[type].base; page < symbols; page += PAGE_SIZE)
 		if (page != domain->mod && !bulkhead_claim(domain, page, 1))
 			return false;
 	return true;
@@ -195,8 +195,8 @@ static int claim_data(struct domain *domain)
 
 	BUILD_BUG_ON(sizeof(*mod) > PAGE_SIZE);
 
-	if (!claim_layout(domain, &mod->core_layout, mod->core_kallsyms.symtab) ||
-	    !claim_layout(domain, &mod->init_layout, rcu_dereference_raw(mod->kallsyms)->symtab))
+	if (!claim_up_to(domain, MOD_DATA, mod->core_kallsyms.symtab) ||
+	    !claim_up_to(domain, MOD_INIT_DATA, rcu_dereference_raw(mod->kallsyms)->symtab))
 		return -EPERM;
 	bulkhead_flush_all();
 	return 0;
@@ -227,8 +227,8 @@ int bulkhead_confine_module(struct module *mod, const Elf64_Ehdr *elf, const voi
 	if (!domain)
 		return -ENOMEM;
 	error = bulkhead_request(BULKHEAD_LOAD, .load.compartment = id,
-				 .load.core_text = text_of(&mod->core_layout),
-				 .load.init_text = text_of(&mod->init_layout)).error;
+				 .load.core_text = text_of(&mod->mem[MOD_TEXT]),
+				 .load.init_text = text_of(&mod->mem[MOD_INIT_TEXT])).error;
 	if (error) {
 		kfree(domain);
 		if (error == -ENOSPC)
@@ -271,25 +271,35 @@ static void release(struct domain *domain)
 	kfree(domain);
 }
 
-/* The loader is freeing @region, which is the core or init memory of any module. */
-void bulkhead_release_module(void *region)
+/* The loader is about to free all the memory of @mod. */
+void bulkhead_release_module(struct module *mod)
 {
-	struct domain *domain, *going = NULL;
+	struct domain *domain;
+
+	/* If this is a second module of that name, the first may be going as well. */
+	rcu_read_lock();
+	domain = bulkhead_nr_compartments ?
+		 READ_ONCE(bulkhead_domains[bulkhead_find_compartment(mod->name)]) : NULL;
+	if (domain && domain->mod != mod)
+		domain = NULL;
+	rcu_read_unlock();
+
+	if (domain)
+		release(domain);
+}
+
+/* Text is being freed, and other functions will come to have its addresses. */
+void bulkhead_forget_functions(void)
+{
+	struct domain *domain;
 	unsigned int id;
 
 	bulkhead_forget_symbols();
 	rcu_read_lock();
 	for (id = 1; id < bulkhead_nr_compartments; id++) {
 		domain = READ_ONCE(bulkhead_domains[id]);
-		if (!domain)
-			continue;
-		/* Other functions will come to have these addresses. */
-		memset64(domain->known_calls, 0, KNOWN_CALLS);
-		if (domain->mod->core_layout.base == region)
-			going = domain;
+		if (domain)
+			memset64(domain->known_calls, 0, KNOWN_CALLS);
 	}
 	rcu_read_unlock();
-
-	if (going)
-		release(going);
 }

@@ -10,7 +10,8 @@
 #include <linux/vmalloc.h>
 #include <asm/cpu_entry_area.h>
 
-#include "../../../../kernel/module/internal.h"
+#include "module/internal.h"
+#include "slab.h"
 #include "compartments.h"
 
 #define POLICY_PATH	"/etc/bulkhead/policy"
@@ -132,7 +133,9 @@ static bool parse_write(struct rule *rule, char **words)
 	if (kstrtou64(words[2], 10, &rule->low) || kstrtou64(words[3], 10, &size) ||
 	    check_add_overflow(rule->low, size, &rule->high))
 		return false;
-	return strcmp(rule->name, "slab:cred_jar") || rule->high <= offsetofend(struct cred, usage);
+	/* The cache was cred_jar in Linux 6.1. */
+	return (strcmp(rule->name, "slab:cred") && strcmp(rule->name, "slab:cred_jar")) ||
+	       rule->high <= offsetofend(struct cred, usage);
 }
 
 static unsigned long find_export(const char *name)
@@ -241,6 +244,10 @@ static int load_policy(void)
 
 	if (error)
 		return error;
+	if (count("\nmodule") && slab_is_merging()) {
+		pr_err("grants name slab caches, which this kernel merges; boot with slab_nomerge\n");
+		return -EINVAL;
+	}
 
 	parser.compartments = bulkhead_alloc_overhead((count("\nmodule") + 1) *
 						      sizeof(*parser.compartments));

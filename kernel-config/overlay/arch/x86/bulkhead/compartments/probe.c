@@ -77,8 +77,10 @@ int bulkhead_probe_store(unsigned int id, struct bulkhead_probe *probe)
 	probe->fault_address = 0;
 
 	local_irq_save(flags);
-	stack = bulkhead_get_stack(domain);
-	error = store_inside(gate, stack_top(stack) - 2 * sizeof(long), probe);
+	stack = bulkhead_get_stack(domain, 0);
+	do {
+		error = store_inside(gate, stack_top(stack) - 2 * sizeof(long), probe);
+	} while (error == -EAGAIN);
 	bulkhead_raise_deferred_nmi();
 	probe->is_granted = probe->error_code &&
 			    bulkhead_may_store(domain, probe->fault_address, sizeof(probe->value));

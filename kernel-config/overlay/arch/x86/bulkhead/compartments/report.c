@@ -13,7 +13,7 @@ void bulkhead_log_violation(const struct compartment *compartment, enum bulkhead
 	unsigned long flags;
 
 	local_irq_save(flags);
-	snprintf(bulkhead_mailboxes[smp_processor_id()].message, BULKHEAD_NOTE_SIZE,
+	snprintf(bulkhead_message(), BULKHEAD_NOTE_SIZE,
 		 " compartment=%s target=%s", compartment->name, target);
 	bulkhead_request_from(ip, BULKHEAD_REPORT_NOTE, .report.kind = kind,
 			      .report.address = address, .report.value = value);

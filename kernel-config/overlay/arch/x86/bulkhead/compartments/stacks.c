@@ -4,8 +4,10 @@
  * can sleep, migrate and be entered again. A compartment keeps its stacks for later
  * calls.
  *
- * One may be needed in any context. So the page tables are made at boot, and the pages
- * may come from the allocator's last reserve.
+ * One may be needed in any context, and a call has no way to fail. So the page tables are
+ * made at boot, and so are spare stacks, each of which is lent for one call when there is
+ * no memory. A call that can sleep leaves half of them to those that cannot, which soon
+ * give theirs back.
  */
 #include <linux/mm.h>
 #include <linux/vmalloc.h>
@@ -13,13 +15,42 @@
 
 #include "compartments.h"
 
+#define SPARES_PER_CPU	8
+
 struct private_stack *bulkhead_stacks;
 
 static DECLARE_BITMAP(used_slots, NR_STACKS) = { BIT(0) };
 
+/* The spares are the stacks from 1 to nr_spares. They always have their pages. */
+static unsigned int nr_spares;
+
+#define for_each_stack_page(address, stack) \
+	for (address = stack_bottom(stack); address < stack_top(stack); address += PAGE_SIZE)
+
+static bool map_stack(unsigned int stack, gfp_t gfp)
+{
+	struct page *pages[STACK_PAGES];
+	unsigned int i;
+
+	for (i = 0; i < STACK_PAGES; i++) {
+		pages[i] = alloc_page(gfp | __GFP_ZERO);
+		if (!pages[i]) {
+			while (i--)
+				__free_page(pages[i]);
+			return false;
+		}
+	}
+	for (i = 0; i < STACK_PAGES; i++)
+		set_pte(virt_to_kpte(stack_bottom(stack) + i * PAGE_SIZE),
+			mk_pte(pages[i], PAGE_KERNEL));
+	atomic_long_add(STACK_PAGES * PAGE_SIZE, &bulkhead_overhead);
+	return true;
+}
+
 int bulkhead_reserve_stacks(void)
 {
 	struct vm_struct *area = get_vm_area(NR_STACKS * STACK_SLOT_SIZE, VM_MAP);
+	unsigned int stack;
 
 	bulkhead_stacks = bulkhead_alloc_overhead(NR_STACKS * sizeof(*bulkhead_stacks));
 	if (!area || !bulkhead_stacks ||
@@ -28,41 +59,54 @@ int bulkhead_reserve_stacks(void)
 
 	atomic_long_add(NR_STACKS * STACK_SLOT_SIZE / PTRS_PER_PTE, &bulkhead_overhead);
 	bulkhead_stack_area = (unsigned long)area->addr;
+
+	nr_spares = min(SPARES_PER_CPU * (num_online_cpus() + 1), NR_STACKS / 4);
+	for (stack = 1; stack <= nr_spares; stack++)
+		if (!map_stack(stack, GFP_KERNEL))
+			return -ENOMEM;
 	return 0;
 }
 
-#define for_each_stack_page(address, stack) \
-	for (address = stack_bottom(stack); address < stack_top(stack); address += PAGE_SIZE)
-
-/* A call into a compartment has no way to fail, so this either succeeds or does not return. */
-static unsigned int new_stack(struct domain *domain)
+/* Returns 0 if all the slots from @first to before @end are in use. */
+static unsigned int take_slot(unsigned int first, unsigned int end)
 {
-	unsigned long address;
 	unsigned int stack;
 
 	do {
-		stack = find_first_zero_bit(used_slots, NR_STACKS);
-		if (stack == NR_STACKS)
-			bulkhead_fatal_violation(domain, BULKHEAD_OVERFLOW, 0, NR_STACKS, _RET_IP_,
-						 "every private stack is in use");
+		stack = find_next_zero_bit(used_slots, end, first);
+		if (stack == end)
+			return 0;
 	} while (test_and_set_bit(stack, used_slots));
+	return stack;
+}
 
-	for_each_stack_page(address, stack) {
-		struct page *page = alloc_page(__GFP_HIGH | __GFP_MEMALLOC | __GFP_ZERO);
+/* Returns 0 if there is neither memory nor a spare. */
+static unsigned int new_stack(struct domain *domain, bool may_sleep)
+{
+	unsigned int stack = take_slot(nr_spares + 1, NR_STACKS);
 
-		if (!page)
-			panic(pr_fmt("no memory for a stack of %s"), domain->compartment->name);
-		set_pte(virt_to_kpte(address), mk_pte(page, PAGE_KERNEL));
+	if (!stack)
+		bulkhead_fatal_violation(domain, BULKHEAD_OVERFLOW, 0, NR_STACKS, _RET_IP_,
+					 "every private stack is in use");
+
+	/* Only a caller that holds no lock of the scheduler's can wake kswapd. */
+	if (map_stack(stack, __GFP_HIGH | __GFP_NOWARN | (may_sleep ? __GFP_KSWAPD_RECLAIM : 0))) {
+		raw_spin_lock(&domain->stack_lock);
+		domain->stacks++;
+		raw_spin_unlock(&domain->stack_lock);
+	} else {
+		clear_bit_unlock(stack, used_slots);
+		stack = take_slot(may_sleep ? 1 + nr_spares / 2 : 1, 1 + nr_spares);
+		if (!stack)
+			return 0;
 	}
-	bulkhead_claim_new(domain, (void *)stack_bottom(stack), STACK_PAGES);
 
-	atomic_long_add(STACK_PAGES * PAGE_SIZE, &bulkhead_overhead);
+	bulkhead_claim_new(domain, (void *)stack_bottom(stack), STACK_PAGES);
 	bulkhead_stacks[stack].domain = domain;
 	return stack;
 }
 
-/* Interrupts must be off, here and in bulkhead_put_stack(). */
-unsigned int bulkhead_get_stack(struct domain *domain)
+static unsigned int idle_stack(struct domain *domain)
 {
 	unsigned int stack;
 
@@ -70,18 +114,43 @@ unsigned int bulkhead_get_stack(struct domain *domain)
 	stack = domain->idle_stack;
 	if (stack)
 		domain->idle_stack = bulkhead_stacks[stack].next_idle;
-	else
-		domain->stacks++;
 	raw_spin_unlock(&domain->stack_lock);
+	return stack;
+}
 
-	stack = stack ?: new_stack(domain);
+/* Interrupts must be off, here and in bulkhead_put_stack(). @flags are the caller's own. */
+unsigned int bulkhead_get_stack(struct domain *domain, unsigned long flags)
+{
+	unsigned int stack;
+
+	while (!(stack = idle_stack(domain) ?: new_stack(domain, bulkhead_may_sleep(flags)))) {
+		if (bulkhead_may_sleep(flags)) {
+			local_irq_enable();
+			schedule_timeout_uninterruptible(1);
+			local_irq_disable();
+		}
+		cpu_relax();
+	}
 	bulkhead_stacks[stack].task = current;
 	return stack;
+}
+
+static void free_slot(unsigned int stack)
+{
+	bulkhead_stacks[stack] = (struct private_stack){ };
+	clear_bit_unlock(stack, used_slots);
 }
 
 void bulkhead_put_stack(unsigned int stack)
 {
 	struct domain *domain = bulkhead_stacks[stack].domain;
+	unsigned long address;
+
+	if (unlikely(stack <= nr_spares)) {
+		for_each_stack_page(address, stack)
+			bulkhead_disown(entry_pfn(*kernel_leaf(address)), 1);
+		return free_slot(stack);
+	}
 
 	bulkhead_stacks[stack].task = NULL;
 	raw_spin_lock(&domain->stack_lock);
@@ -108,26 +177,31 @@ void bulkhead_abandon_stacks(void)
 	local_irq_restore(flags);
 }
 
+static void unmap_stack(unsigned int stack)
+{
+	struct page *pages[STACK_PAGES];
+	unsigned int i;
+
+	for (i = 0; i < STACK_PAGES; i++)
+		pages[i] = pte_page(native_ptep_get_and_clear(virt_to_kpte(stack_bottom(stack) +
+									   i * PAGE_SIZE)));
+	flush_tlb_kernel_range(stack_bottom(stack), stack_top(stack));
+	for (i = 0; i < STACK_PAGES; i++)
+		__free_page(pages[i]);
+	atomic_long_sub(STACK_PAGES * PAGE_SIZE, &bulkhead_overhead);
+}
+
 /* Called once the monitor has disowned the stacks. Those of tasks that oopsed are freed too. */
 void bulkhead_free_stacks(struct domain *domain)
 {
-	struct page *pages[STACK_PAGES];
-	unsigned int stack, i;
+	unsigned int stack;
 
 	for_each_set_bit(stack, used_slots, NR_STACKS) {
 		if (bulkhead_stacks[stack].domain != domain)
 			continue;
-
-		for (i = 0; i < STACK_PAGES; i++)
-			pages[i] = pte_page(bulkhead_take_pte(virt_to_kpte(stack_bottom(stack) +
-									   i * PAGE_SIZE)));
-		flush_tlb_kernel_range(stack_bottom(stack), stack_top(stack));
-		for (i = 0; i < STACK_PAGES; i++)
-			__free_page(pages[i]);
-
-		bulkhead_stacks[stack] = (struct private_stack){ };
-		atomic_long_sub(STACK_PAGES * PAGE_SIZE, &bulkhead_overhead);
-		clear_bit_unlock(stack, used_slots);
+		if (stack > nr_spares)
+			unmap_stack(stack);
+		free_slot(stack);
 	}
 }
 

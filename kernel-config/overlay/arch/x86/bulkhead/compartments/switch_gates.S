@@ -7,8 +7,8 @@
  *
  * Only code with a compartment's rights writes its stack, so sealing covers it.
  */
+#include <linux/export.h>
 #include <linux/linkage.h>
-#include <asm/export.h>
 #include <asm/nospec-branch.h>
 #include <asm/ptrace-abi.h>
 #include <asm/segment.h>
@@ -79,7 +79,7 @@
 	leaq	.Lslot_\@(%rip), %rsp
 	jmp	bulkhead_enter
 .Lback_\@:
-	UNWIND_HINT_EMPTY
+	UNWIND_HINT_UNDEFINED
 .endm
 
 	.text
@@ -115,12 +115,13 @@ SYM_CODE_START(bulkhead_run)
 	call	bulkhead_enter
 	testq	%rax, %rax
 	jz	.Linside
+	movq	%rax, %rdx
 	xorl	%eax, %eax
 	pop_all	CALLEE_SAVED_BACKWARDS
 	RET
 
 .Linside:
-	UNWIND_HINT_EMPTY
+	UNWIND_HINT_UNDEFINED
 	movq	%r12, %rdi
 	movq	%r13, %rsi
 	movq	%r14, %rcx
@@ -140,7 +141,7 @@ SYM_CODE_START(bulkhead_run)
 SYM_CODE_END(bulkhead_run)
 
 SYM_CODE_START(bulkhead_return_gate)
-	UNWIND_HINT_EMPTY
+	UNWIND_HINT_UNDEFINED
 	pushq	$0
 	pushq	$BULKHEAD_RETURN_GATE ^ BULKHEAD_GATE_TAG
 	jmp	bulkhead_exit_gate
@@ -180,7 +181,7 @@ EXPORT_SYMBOL(bulkhead_exit_gate)
  * compartment and returns as error_entry does, with the moved pt_regs in %rax.
  */
 SYM_CODE_START(bulkhead_trap_gate)
-	UNWIND_HINT_EMPTY
+	UNWIND_HINT_UNDEFINED
 	popq	%r12
 	movq	%rsp, %r14
 	movl	$BULKHEAD_SUSPEND, %edi
@@ -236,7 +237,7 @@ SYM_FUNC_END(bulkhead_call_out)
 
 /* void bulkhead_leave_ist_stack(new stack, sp, ip): go on in bulkhead_stack_overflowed(). */
 SYM_CODE_START(bulkhead_leave_ist_stack)
-	UNWIND_HINT_EMPTY
+	UNWIND_HINT_UNDEFINED
 	movq	%rdi, %rsp
 	movq	%rsi, %rdi
 	movq	%rdx, %rsi

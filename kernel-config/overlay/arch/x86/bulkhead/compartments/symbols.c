@@ -26,8 +26,7 @@ static struct percpu_symbol {
 } *percpu_symbols;
 static unsigned int nr_percpu_symbols;
 
-static int note_percpu_symbol(void *unused, const char *name, struct module *mod,
-			      unsigned long address)
+static int note_percpu_symbol(void *unused, const char *name, unsigned long address)
 {
 	struct percpu_symbol *symbol = &percpu_symbols[nr_percpu_symbols];
 

@@ -3,16 +3,18 @@
  * A grant on "kmalloc-512" would cover half the kernel. So note who allocated each
  * kmalloc object, in room left at the end of its slab, and each vmalloc page.
  */
+#include <linux/kfence.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 
-#include "../../../../mm/slab.h"
+#include "slab.h"
 #include "compartments.h"
 
+/* With poisoning, SLUB checks that the end of a slab is untouched. */
 static bool is_tagged(struct kmem_cache *cache)
 {
-	return bulkhead_pool_size && cache->flags & SLAB_KMALLOC;
+	return bulkhead_pool_size && (cache->flags & (SLAB_KMALLOC | SLAB_POISON)) == SLAB_KMALLOC;
 }
 
 /* A slab for a single object, made when memory is short, stays untagged. */
@@ -24,31 +26,41 @@ unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int object
 	return (PAGE_SIZE << order) / (cache->size + sizeof(u32)) ?: objects;
 }
 
-/* The low half of the allocator's caller for each object, or NULL if @slab has no tags. */
-static u32 *tags_of(struct slab *slab)
+/* Where the low half of the caller that allocated @object is kept, or NULL. */
+static u32 *tag_of(struct slab *slab, void *object)
 {
-	size_t used = slab->objects * slab->slab_cache->size;
+	struct kmem_cache *cache = slab->slab_cache;
+	size_t used = slab->objects * cache->size;
 
-	if (!is_tagged(slab->slab_cache) || used + slab->objects * sizeof(u32) > slab_size(slab))
+#ifdef CONFIG_KFENCE
+	static u32 kfence_tags[KFENCE_POOL_SIZE / PAGE_SIZE];
+
+	if (is_kfence_address(object))
+		return &kfence_tags[PFN_DOWN((char *)object - __kfence_pool)];
+#endif
+	if (used + slab->objects * sizeof(u32) > slab_size(slab))
 		return NULL;
-	return slab_address(slab) + used;
+	return (u32 *)(slab_address(slab) + used) + obj_to_index(cache, slab, object);
 }
 
 void bulkhead_tag_object(struct kmem_cache *cache, void *object, unsigned long caller)
 {
-	struct slab *slab = object && is_tagged(cache) ? virt_to_slab(object) : NULL;
-	u32 *tags = slab ? tags_of(slab) : NULL;
+	u32 *tag;
 
-	if (tags)
-		tags[obj_to_index(cache, slab, object)] = caller;
+	/* Tags serve a policy, and at lock-down it is known whether there is one. */
+	if (!object || !is_tagged(cache) || (bulkhead_active() && !bulkhead_nr_compartments))
+		return;
+	tag = tag_of(virt_to_slab(object), object);
+	if (tag)
+		*tag = caller;
 }
 
 /* The address that allocated an object, or 0 if it is not known. */
-unsigned long bulkhead_object_site(struct slab *slab, unsigned int index)
+unsigned long bulkhead_object_site(struct slab *slab, void *object)
 {
-	u32 *tags = tags_of(slab);
+	u32 *tag = is_tagged(slab->slab_cache) ? tag_of(slab, object) : NULL;
 
-	return tags ? (long)(s32)tags[index] : 0;
+	return tag ? (long)(s32)*tag : 0;
 }
 
 /* Point each page to its area, because find_vm_area() takes a lock that an interrupt must not. */
@@ -68,11 +80,16 @@ struct vm_struct *bulkhead_area_of(struct page *page)
 	return PageChecked(page) && !page->mapping ? (void *)page_private(page) : NULL;
 }
 
-/* Called before vfree() unmaps @area, which it could not do to pages with a key. */
-void bulkhead_release_area(struct vm_struct *area)
+/* Called before vfree() unmaps an area, which it could not do to pages with a key. */
+void bulkhead_release_area(const void *start)
 {
+	struct page *first = is_vmalloc_or_module_addr(start) ? vmalloc_to_page(start) : NULL;
+	struct vm_struct *area = first ? bulkhead_area_of(first) : NULL;
 	bool was_owned = false;
 	unsigned int i;
+
+	if (!area || area->addr != start)
+		return;
 
 	for (i = 0; i < area->nr_pages; i++) {
 		struct page *page = area->pages[i];
@@ -83,7 +100,7 @@ void bulkhead_release_area(struct vm_struct *area)
 		ClearPageChecked(page);
 		set_page_private(page, 0);
 		if (owner_of(pfn)) {
-			bulkhead_request(BULKHEAD_DISOWN, .disown.pfn = pfn, .disown.pages = 1);
+			bulkhead_disown(pfn, 1);
 			was_owned = true;
 		}
 	}

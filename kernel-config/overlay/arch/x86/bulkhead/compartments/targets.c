@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Naming what lies at an address, in terms that hold from one boot to the next. */
+#include <linux/kfence.h>
 #include <linux/mm.h>
 #include <linux/sched/task_stack.h>
 #include <linux/slab.h>
@@ -7,7 +8,7 @@
 #include <asm/sections.h>
 #include <asm/unwind.h>
 
-#include "../../../../mm/slab.h"
+#include "slab.h"
 #include "compartments.h"
 
 static const void *stack_allocator;
@@ -190,15 +191,15 @@ static void describe_vmalloc(struct domain *domain, unsigned long address, unsig
 static void describe_slab(unsigned long address, struct slab *slab, struct target *target)
 {
 	struct kmem_cache *cache = slab->slab_cache;
-	unsigned long offset = address - (unsigned long)slab_address(slab), site;
-	unsigned int index = offset / cache->size;
+	void *first = kfence_object_start((void *)address) ?: slab_address(slab);
+	unsigned long offset = address - (unsigned long)first, site;
 
 	target->offset = offset % cache->size;
-	if (index >= slab->objects || target->offset >= cache->object_size)
+	if (offset / cache->size >= slab->objects || target->offset >= cache->object_size)
 		return refuse(target, NOT_GRANTABLE, "slab:between-objects");
 
 	target->extent = cache->object_size - target->offset;
-	site = bulkhead_object_site(slab, index);
+	site = bulkhead_object_site(slab, (void *)address - target->offset);
 	if (site)
 		name_caller(target, "kmalloc", site);
 	else

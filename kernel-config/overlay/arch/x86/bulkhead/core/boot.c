@@ -14,7 +14,6 @@
 #define SMALLEST_POOL		SZ_4M
 
 const char *bulkhead_why_off;
-struct bulkhead_mailbox *bulkhead_mailboxes;
 
 static bool turned_off __ro_after_init;
 static unsigned long pool_bytes __initdata;
@@ -42,8 +41,12 @@ early_param("bulkhead", parse_off);
 
 static int __init parse_tables(char *value)
 {
-	pool_bytes = value ? memparse(value, &value) : 0;
-	return pool_bytes && !*value ? 0 : -EINVAL;
+	unsigned long bytes = value ? memparse(value, &value) : 0;
+
+	if (!bytes || *value)
+		return -EINVAL;
+	pool_bytes = bytes;
+	return 0;
 }
 early_param("bulkhead.tables", parse_tables);
 
@@ -93,7 +96,12 @@ static const char *find_obstacle(void)
 
 bool bulkhead_wanted(void)
 {
-	return !find_obstacle();
+	static bool has_looked;
+
+	if (!has_looked)
+		bulkhead_why_off = find_obstacle();
+	has_looked = true;
+	return !bulkhead_why_off;
 }
 
 void __init bulkhead_reserve_memory(void)
@@ -102,22 +110,26 @@ void __init bulkhead_reserve_memory(void)
 
 	bulkhead_direct_map = PAGE_OFFSET;
 	bulkhead_kernel_pgd = __va(__pa_symbol(swapper_pg_dir));
-	bulkhead_why_off = find_obstacle();
-	if (bulkhead_why_off)
+	if (!bulkhead_wanted())
 		return;
 
 	/* PEBS, BTS, PT and LBR write to memory, or have perf read text. See msr_policy.h. */
 	setup_clear_cpu_cap(X86_FEATURE_DTES64);
 	setup_clear_cpu_cap(X86_FEATURE_INTEL_PT);
 	setup_clear_cpu_cap(X86_FEATURE_ARCH_LBR);
+	/* The CPU would write the table of HFI to a physical address that an MSR names. */
+	setup_clear_cpu_cap(X86_FEATURE_HFI);
 
 	pool_bytes = clamp_t(u64, pool_bytes ?: ram / DEFAULT_POOL_SHARE, SMALLEST_POOL, ram / 2);
 	pool_bytes = PAGE_ALIGN(pool_bytes);
 	pool = memblock_phys_alloc(pool_bytes, PAGE_SIZE);
 	bulkhead_frames = memblock_alloc(PAGE_ALIGN(max_pfn * sizeof(u64)), PAGE_SIZE);
-	if (!pool || !bulkhead_frames)
-		panic(pr_fmt("no room for %lu KiB of page tables; lower bulkhead.tables="),
-		      pool_bytes / SZ_1K);
+	bulkhead_blocks = memblock_alloc(PAGE_ALIGN(DIV_ROUND_UP(max_pfn, PTRS_PER_PTE) *
+						    sizeof(u64)), PAGE_SIZE);
+	if (!pool || !bulkhead_frames || !bulkhead_blocks) {
+		bulkhead_why_off = "no room for the page tables; lower bulkhead.tables=";
+		return;
+	}
 
 	bulkhead_nr_frames = max_pfn;
 	bulkhead_init_pool(PHYS_PFN(pool), PHYS_PFN(pool_bytes));

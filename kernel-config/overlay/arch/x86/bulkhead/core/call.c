@@ -16,6 +16,8 @@
 DECLARE_BITMAP(bulkhead_deferred_nmis, PAGE_SIZE * BITS_PER_BYTE) __page_aligned_bss;
 DEFINE_PER_CPU(u64, bulkhead_raised_nmis);
 
+DEFINE_PER_CPU_PAGE_ALIGNED(struct bulkhead_mailbox, bulkhead_mailbox);
+
 /* The user's stack pointer during SYSCALL. Stock code keeps it in the TSS, which is read-only. */
 DEFINE_PER_CPU(unsigned long, bulkhead_syscall_scratch);
 
@@ -39,7 +41,7 @@ bool bulkhead_raise_deferred_nmi(void)
 
 	clear_bit(cpu, bulkhead_deferred_nmis);
 	this_cpu_inc(bulkhead_raised_nmis);
-	apic->send_IPI(cpu, NMI_VECTOR);
+	__apic_send_IPI(cpu, NMI_VECTOR);
 	return true;
 }
 

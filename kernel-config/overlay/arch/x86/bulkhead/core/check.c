@@ -13,6 +13,7 @@
 struct check {
 	struct table_walk walk;
 	u32 *mappings;		/* how many were found for each frame */
+	u32 *huge_mappings;	/* and for each block */
 	unsigned long tables;
 	unsigned long problems;
 	char first_problem[128];
@@ -63,6 +64,15 @@ static int right_key(unsigned long pfn, unsigned long address)
 	return is_text(type) || type == FRAME_FROZEN ? BULKHEAD_KEY_TEXT : BULKHEAD_KEY_MONITOR;
 }
 
+/* While a key moves, the pages on either side have that key or are parked. */
+static bool has_moving_key(u64 entry, unsigned long pfn)
+{
+	const struct key_move *move = &bulkhead_key_move;
+
+	return move->to && entry_key(entry) == move->key &&
+	       &bulkhead_compartments[owner_of(pfn)] == (move->from ?: move->to);
+}
+
 static void check_leaf(struct table_walk *walk, u64 *entry, int table_type,
 		       unsigned long address, unsigned long pages)
 {
@@ -78,19 +88,56 @@ static void check_leaf(struct table_walk *walk, u64 *entry, int table_type,
 	for (pfn = first; pfn < min(first + pages, bulkhead_nr_frames); pfn++) {
 		int type = frame_type(pfn);
 
-		check->mappings[pfn]++;
-		if (is_user ? type != FRAME_PLAIN : entry_key(*entry) != right_key(pfn, address))
+		check->mappings[pfn] += is_kernel_table(table_type);
+		if (is_user ? type != FRAME_PLAIN :
+		    entry_key(*entry) != right_key(pfn, address) && !has_moving_key(*entry, pfn))
 			problem(check, "%#lx maps frame %#lx with the wrong key", address, pfn);
 	}
+}
+
+/* A walk would meet a table of hugetlbfs twice, and miss one that khugepaged has unlinked. */
+static void count_user_mappings(struct check *check, const u64 *table, int type)
+{
+	unsigned long i, block, end;
+
+	for (i = 0; i < PTRS_PER_PTE; i++) {
+		if (!(table[i] & _PAGE_PRESENT))
+			continue;
+		if (type == FRAME_USER_PTE) {
+			check->mappings[min(entry_pfn(table[i]), bulkhead_nr_frames)]++;
+		} else if (table[i] & _PAGE_PSE) {
+			block = first_block(type, table[i]);
+			end = min(block + blocks_per_entry(type), nr_blocks());
+			for (; block < end; block++)
+				check->huge_mappings[block]++;
+		}
+	}
+}
+
+static void check_block(struct check *check, unsigned long block)
+{
+	u64 word = check->huge_mappings[block] * BLOCK_ONE_MAPPING;
+	unsigned int i;
+
+	for (i = 0; i < PTRS_PER_PTE; i++)
+		word += frame_type(block * PTRS_PER_PTE + i) != FRAME_PLAIN;
+	if (word != bulkhead_blocks[block])
+		problem(check, "block %#lx has the counts %#llx, and the monitor has %#llx", block,
+			word, bulkhead_blocks[block]);
 }
 
 static int check_stopped_machine(void *data)
 {
 	struct check *check = data;
-	unsigned long pfn;
+	unsigned long pfn, block;
 
 	bulkhead_walk_tables(&check->walk);
+	for (pfn = 0; pfn < bulkhead_nr_frames; pfn++)
+		if (is_lower_user_table(frame_type(pfn)))
+			count_user_mappings(check, frame_address(pfn), frame_type(pfn));
 
+	for (block = 0; block < nr_blocks(); block++)
+		check_block(check, block);
 	for (pfn = 0; pfn < bulkhead_nr_frames; pfn++)
 		if (frame_type(pfn) == FRAME_PLAIN &&
 		    bulkhead_frames[pfn] / FRAME_ONE_MAPPING != check->mappings[pfn])
@@ -105,9 +152,11 @@ int bulkhead_check(char *buf, size_t size)
 	struct check check = { .walk = { check_table, check_leaf } };
 	int length;
 
-	check.mappings = vzalloc((bulkhead_nr_frames + 1) * sizeof(*check.mappings));
+	/* One more stands for all frames beyond RAM. */
+	check.mappings = vcalloc(bulkhead_nr_frames + 1 + nr_blocks(), sizeof(*check.mappings));
 	if (!check.mappings)
 		return -ENOMEM;
+	check.huge_mappings = check.mappings + bulkhead_nr_frames + 1;
 	stop_machine(check_stopped_machine, &check, NULL);
 	vfree(check.mappings);
 

@@ -11,6 +11,7 @@
 #include <linux/mutex.h>
 #include <linux/percpu.h>
 #include <linux/printk.h>
+#include <linux/sched.h>
 #include <asm/bulkhead.h>
 
 #include "../shared/state.h"
@@ -27,16 +28,29 @@ struct bulkhead_reply bulkhead_enter(enum bulkhead_request request, u64 word0, u
 
 /* boot.c */
 extern const char *bulkhead_why_off;
-extern struct bulkhead_mailbox *bulkhead_mailboxes;
 int bulkhead_describe_state(char *buf, size_t size);
 void bulkhead_remove_rechecks(void);
 
 /* call.c */
+DECLARE_PER_CPU_PAGE_ALIGNED(struct bulkhead_mailbox, bulkhead_mailbox);
 DECLARE_PER_CPU(u64, bulkhead_raised_nmis);
 extern unsigned long bulkhead_deferred_nmis[];
 extern struct mutex bulkhead_flush_mutex;
 bool bulkhead_raise_deferred_nmi(void);
 void bulkhead_flush_all(void);
+
+/* Interrupts must be off from the first write to the message until the request. */
+static inline void *bulkhead_message(void)
+{
+	return this_cpu_ptr(&bulkhead_mailbox)->message;
+}
+
+/* Whether the caller, whose interrupts are as in @flags, can wait for memory. */
+static inline bool bulkhead_may_sleep(unsigned long flags)
+{
+	return !arch_irqs_disabled_flags(flags) && !preempt_count() && !rcu_preempt_depth() &&
+	       !(current->flags & PF_MEMALLOC);
+}
 
 /* Log a violation that the code at @ip caused, and that was stopped outside the monitor. */
 static __always_inline void bulkhead_report(enum bulkhead_violation kind, u64 address, u64 value,
@@ -49,9 +63,18 @@ static __always_inline void bulkhead_report(enum bulkhead_violation kind, u64 ad
 /* check.c */
 int bulkhead_check(char *buf, size_t size);
 
+/* cpus.c */
+const char *bulkhead_prepare_cpus(void);
+void bulkhead_set_cpu_types(void);
+void bulkhead_flush_parked_cpus(void);
+
 /* credentials.c */
 extern unsigned long bulkhead_sealed_creds;
 void bulkhead_set_cred_types(void);
+
+/* jit.c */
+bool bulkhead_jit_areas_are_clean(void);
+void bulkhead_set_jit_types(void);
 
 /* journal.c */
 extern struct bin_attribute bulkhead_journal_attr;
@@ -82,6 +105,12 @@ extern unsigned long bulkhead_modules_moved;
 int bulkhead_place_module(struct module *mod, const Elf64_Ehdr *elf,
 			  struct bulkhead_placement *placement);
 void bulkhead_name_place(const Elf64_Ehdr *elf, const u8 *code, char *buf, size_t size);
+
+/* text.c */
+int bulkhead_seal_text(void *start, size_t size, bool is_for_jit);
+
+/* user_access.c */
+bool bulkhead_copy_user_accesses(void);
 
 /* veneers.c. The caller holds text_mutex. */
 extern unsigned int bulkhead_veneers_used;

@@ -3,11 +3,13 @@
  * Sealing credentials and binding them to tasks; see linux/bulkhead_cred.h.
  *
  * Threads do not share a sealed copy, since it has one owner. Open files do, and
- * keep it after it has been unbound.
+ * keep it after it has been unbound. So every copy lasts as long as its twin, and an
+ * override takes one that is unbound before it takes a new slot.
  */
 #include <linux/cred.h>
 #include <linux/init_task.h>
 #include <linux/mm.h>
+#include <linux/sched/signal.h>
 #include <linux/sched/task.h>
 #include <linux/vmalloc.h>
 
@@ -17,8 +19,11 @@
 #define MAX_SLOTS	(AREA_SIZE / SEALED_CRED_SIZE)
 #define SLOTS_PER_PAGE	(PAGE_SIZE / SEALED_CRED_SIZE)
 
-/* prepare_creds() can sleep and fail, so it keeps this many slots free for callers that cannot. */
-#define RESERVE		(64 + 4 * num_possible_cpus())
+/*
+ * prepare_creds() can sleep and fail, so it keeps this many slots free for callers that
+ * cannot fail. Those that can sleep leave half of them to those that cannot.
+ */
+#define RESERVE		(64 + 8 * num_online_cpus())
 
 static DEFINE_MUTEX(growth_mutex);
 static DEFINE_RAW_SPINLOCK(slot_lock);
@@ -59,7 +64,7 @@ static bool add_page(void)
 
 	if (bulkhead_active())
 		bulkhead_flush_all();
-	/* Pairs with the lock in take_slot(), and with find_own_creds(). */
+	/* Pairs with take_slot(), and with find_own_creds(). */
 	smp_store_release(&nr_slots, nr_slots + SLOTS_PER_PAGE);
 	return true;
 }
@@ -89,98 +94,114 @@ static void refill(struct work_struct *work)
 
 static DECLARE_WORK(refill_work, refill);
 
-/* Returns NULL if no slot is free. Interrupts must be off. */
-static struct cred *take_slot(void)
+/* Returns NULL unless more than @spare slots are free. The caller holds slot_lock. */
+static struct cred *take_slot(unsigned long spare)
 {
-	unsigned long slot, limit;
-
-	raw_spin_lock(&slot_lock);
 	/* Pairs with add_page(). */
-	limit = smp_load_acquire(&nr_slots);
+	unsigned long slot, limit = smp_load_acquire(&nr_slots);
+
+	if (limit - bulkhead_sealed_creds <= spare)
+		return NULL;
 	slot = find_first_zero_bit(used_slots, limit);
-	if (slot < limit) {
-		__set_bit(slot, used_slots);
-		bulkhead_sealed_creds++;
-	}
-	raw_spin_unlock(&slot_lock);
-	return slot < limit ? slot_address(slot) : NULL;
+	__set_bit(slot, used_slots);
+	bulkhead_sealed_creds++;
+	return slot_address(slot);
 }
 
-static const struct cred *seal(struct cred *twin, struct task_struct *owner, bool is_override)
+/* A sealed copy of @cred that belongs to @owner, or NULL. It shares the count of @cred. */
+static const struct cred *seal(const struct cred *cred, struct task_struct *owner,
+			       bool is_override, unsigned long spare)
 {
-	struct cred *sealed, *draft;
-	unsigned long flags;
+	struct cred *twin = counted_creds(cred), *sealed, *older, *draft;
 	long error;
 
-	local_irq_save(flags);
-	sealed = take_slot();
-	if (sealed) {
-		draft = bulkhead_active() ? (void *)bulkhead_mailboxes[smp_processor_id()].message :
-					    sealed;
-		*draft = *twin;
-		draft->binding = (struct cred_binding){ twin, owner, .is_override = is_override };
-		if (bulkhead_active()) {
-			error = bulkhead_request(BULKHEAD_SEAL_CRED,
-						 .cred.address = (u64)sealed).error;
-			BUG_ON(error);
-		}
+	guard(raw_spinlock_irqsave)(&slot_lock);
+	sealed = twin->binding.sealed;
+	while (sealed && READ_ONCE(sealed->binding.owner))
+		sealed = sealed->binding.sealed;
+	older = (sealed ?: twin)->binding.sealed;
+	if (!sealed) {
+		sealed = take_slot(spare);
+		if (!sealed)
+			return NULL;
 		twin->binding.sealed = sealed;
 	}
-	local_irq_restore(flags);
+
+	draft = bulkhead_active() ? bulkhead_message() : sealed;
+	*draft = *cred;
+	draft->binding = (struct cred_binding){ twin, owner, older, is_override };
+	if (bulkhead_active()) {
+		error = bulkhead_request(BULKHEAD_SEAL_CRED, .cred.address = (u64)sealed).error;
+		BUG_ON(error);
+	}
+	return sealed;
+}
+
+static const struct cred *seal_or_wait(const struct cred *cred, bool is_override)
+{
+	const struct cred *sealed;
+
+	while (!(sealed = seal(cred, current, is_override, RESERVE / 2)))
+		if (!bulkhead_reserve_creds())
+			schedule_timeout_uninterruptible(HZ / 50);
 	return sealed;
 }
 
 /*
- * Exchange a reference to @cred for a sealed copy that belongs to @task. If there is
- * no memory, drop the reference and return NULL.
+ * Exchange a reference to @cred for a twin that nobody else holds, so that no list of
+ * copies grows with the number of tasks. Without memory, @cred will do.
  */
-static const struct cred *bind(const struct cred *cred, struct task_struct *task, bool is_override,
-			       gfp_t gfp)
+static const struct cred *own_twin(const struct cred *cred)
 {
-	struct cred *twin = (struct cred *)cred;
-	const struct cred *sealed;
+	const struct cred *twin = NULL;
 
-	/* Unsealed credentials that nobody else holds can be their own twin. */
-	if (is_sealed(cred) || atomic_long_read(&cred->usage) != 1) {
-		twin = duplicate_creds(cred, gfp);
-		/* access(2) says that its override needs no grace period. */
-		if (twin && is_override && !is_sealed(cred))
-			twin->non_rcu = cred->non_rcu;
+	if (is_sealed(cred) || atomic_long_read(&cred->usage) != 1)
+		twin = duplicate_creds(cred);
+	if (twin)
 		put_cred(cred);
-	}
-	sealed = twin ? seal(twin, task, is_override) : NULL;
-	if (!sealed)
-		put_cred(twin);
-	return sealed;
+	return twin ?: cred;
 }
 
 const struct cred *bulkhead_bind_child(struct task_struct *child, const struct cred *cred)
 {
+	const struct cred *sealed = NULL;
+
+	cred = own_twin(cred);
 	if (bulkhead_reserve_creds())
-		return bind(cred, child, false, GFP_KERNEL);
-	put_cred(cred);
-	return NULL;
+		sealed = seal(cred, child, false, RESERVE / 2);
+	if (!sealed)
+		put_cred(cred);
+	return sealed;
+}
+
+/* commit_creds() has no way to fail. */
+const struct cred *bulkhead_bind_commit(const struct cred *cred)
+{
+	return seal_or_wait(own_twin(cred), false);
 }
 
 /*
- * commit_creds() and override_creds() have no way to fail, and going on with the old
- * credentials would be worse than a BUG.
+ * Nor has override_creds(), and it may not be able to sleep either. If such callers have
+ * used up their reserve, the task keeps its credentials and never returns to user space.
  */
-const struct cred *bulkhead_bind_commit(const struct cred *cred)
-{
-	bulkhead_reserve_creds();
-	cred = bind(cred, current, false, GFP_KERNEL | __GFP_NOFAIL);
-	BUG_ON(!cred);
-	return cred;
-}
-
 const struct cred *bulkhead_bind_override(const struct cred *cred)
 {
+	const struct cred *sealed;
+
+	if (bulkhead_may_sleep(arch_local_save_flags()))
+		return seal_or_wait(cred, true);
+
 	if (is_short_of_slots())
 		schedule_work(&refill_work);
-	cred = bind(cred, current, true, GFP_ATOMIC | __GFP_MEMALLOC);
-	BUG_ON(!cred);
-	return cred;
+	sealed = seal(cred, current, true, 0);
+	if (sealed)
+		return sealed;
+
+	pr_err_ratelimited("killing %s[%d]: no memory for its credentials\n", current->comm,
+			   task_pid_nr(current));
+	send_sig(SIGKILL, current, true);
+	put_cred(cred);
+	return get_current_cred();
 }
 
 /* Without this, a stray store could give a task back the credentials that it had before. */
@@ -201,17 +222,17 @@ void bulkhead_unbind_creds(const struct cred *cred)
 
 void bulkhead_free_creds(struct cred *twin)
 {
-	unsigned long flags;
+	struct cred *sealed, *older;
 
-	if (!twin->binding.sealed)
-		return;
+	for (sealed = twin->binding.sealed; sealed; sealed = older) {
+		older = sealed->binding.sealed;
+		bulkhead_unbind_creds(sealed);
 
-	bulkhead_unbind_creds(twin->binding.sealed);
-	raw_spin_lock_irqsave(&slot_lock, flags);
-	__clear_bit(((unsigned long)twin->binding.sealed - SEALED_CREDS_START) / SEALED_CRED_SIZE,
-		    used_slots);
-	bulkhead_sealed_creds--;
-	raw_spin_unlock_irqrestore(&slot_lock, flags);
+		guard(raw_spinlock_irqsave)(&slot_lock);
+		__clear_bit(((unsigned long)sealed - SEALED_CREDS_START) / SEALED_CRED_SIZE,
+			    used_slots);
+		bulkhead_sealed_creds--;
+	}
 }
 
 static const struct cred *find_own_creds(const struct task_struct *task)

@@ -7,9 +7,9 @@
  * is ordinary kernel code and opens no key; the monitor checks again after the write.
  * It leaves interrupts off, because the call site restores the flags.
  */
+#include <linux/export.h>
 #include <linux/linkage.h>
 #include <asm/asm.h>
-#include <asm/export.h>
 #include <asm/nospec-branch.h>
 #include <asm/page_types.h>
 #include <asm/percpu.h>
@@ -130,7 +130,7 @@ SYM_FUNC_END(gate_fault)
 
 SYM_FUNC_START_LOCAL(gate_return)
 	pushq	%rdx
-	movl	PER_CPU_VAR(cpu_number), %edx
+	movl	PER_CPU_VAR(pcpu_hot + PCPU_HOT_CPU_NUMBER), %edx
 	btl	%edx, bulkhead_deferred_nmis(%rip)
 	popq	%rdx
 	jc	1f

@@ -36,7 +36,6 @@ void bulkhead_warn_if_journal_is_full(void)
 
 void bulkhead_journal_audit(u16 type, const char *text, size_t length)
 {
-	struct bulkhead_mailbox *mailbox;
 	unsigned long flags;
 	size_t part;
 
@@ -45,10 +44,9 @@ void bulkhead_journal_audit(u16 type, const char *text, size_t length)
 
 	/* The parts of a long record stay on one CPU, and so in order. */
 	local_irq_save(flags);
-	mailbox = &bulkhead_mailboxes[smp_processor_id()];
 	do {
-		part = min(length, sizeof(mailbox->message));
-		memcpy(mailbox->message, text, part);
+		part = min(length, sizeof(bulkhead_mailbox.message));
+		memcpy(bulkhead_message(), text, part);
 		text += part;
 		length -= part;
 		bulkhead_request(BULKHEAD_APPEND_AUDIT, .audit.type = type,

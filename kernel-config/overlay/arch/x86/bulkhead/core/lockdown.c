@@ -6,6 +6,7 @@
  * mapping of such a frame its key. So no alias is missed, whoever made it.
  */
 #include <linux/cpu.h>
+#include <linux/efi.h>
 #include <linux/memory.h>
 #include <linux/mm.h>
 #include <linux/set_memory.h>
@@ -33,37 +34,22 @@ static bool image_is_clean(void)
 	return !sequence;
 }
 
-static bool allocate_cpus(void)
+/*
+ * Firmware code runs in ring 0, on page tables of its own, and has never been scanned. The
+ * kernel has read its keys and Secure Boot's state by now.
+ */
+static void shut_firmware_out(void)
 {
-	size_t size = nr_cpu_ids * sizeof(*bulkhead_cpus);
-	unsigned int i;
-
-	bulkhead_cpus = alloc_pages_exact(size, GFP_KERNEL | __GFP_ZERO);
-	bulkhead_mailboxes = alloc_pages_exact(nr_cpu_ids * sizeof(*bulkhead_mailboxes),
-					       GFP_KERNEL);
-	if (!bulkhead_cpus || !bulkhead_mailboxes)
-		return false;
-
-	bulkhead_nr_cpus = nr_cpu_ids;
-	for (i = 0; i < nr_cpu_ids; i++) {
-		bulkhead_cpus[i].pkrs = BULKHEAD_PKRS_CORE;
-		bulkhead_cpus[i].id = i;
-		bulkhead_cpus[i].mailbox = &bulkhead_mailboxes[i];
-		/* A CPU that is not up by now never will be. */
-		bulkhead_cpus[i].flushed = cpu_online(i) ? 0 : U64_MAX;
-	}
-	return true;
-}
-
-/* No page has a key yet, so this changes nothing for now. */
-static void enable_keys(void *unused)
-{
-	struct monitor_cpu *cpu = &bulkhead_cpus[smp_processor_id()];
-
-	native_store_gdt(&cpu->gdt);
-	store_idt(&cpu->idt);
-	wrmsrl(MSR_IA32_PKRS, BULKHEAD_PKRS_CORE);
-	cr4_set_bits(X86_CR4_PKS);
+#ifdef CONFIG_EFI
+	if (!efi_enabled(EFI_RUNTIME_SERVICES))
+		return;
+	efivars_generic_ops_unregister();
+	clear_bit(EFI_RUNTIME_SERVICES, &efi.flags);
+	efi.runtime_supported_mask = 0;
+	if (efi_rts_wq)
+		flush_workqueue(efi_rts_wq);
+	pr_info("EFI runtime services are off from here on\n");
+#endif
 }
 
 static unsigned long image_end(void)
@@ -106,14 +92,18 @@ void bulkhead_set_type(const void *start, size_t size, int type)
 static void set_constant_types(void)
 {
 	bulkhead_set_type(__start_rodata, __end_rodata - __start_rodata, FRAME_MONITOR);
-	/* User space maps this. */
+	/* User space maps these. */
 	bulkhead_set_type(vdso_image_64.data, vdso_image_64.size, FRAME_PLAIN);
+#ifdef CONFIG_IA32_EMULATION
+	bulkhead_set_type(vdso_image_32.data, vdso_image_32.size, FRAME_PLAIN);
+#endif
+#ifdef CONFIG_X86_X32_ABI
+	bulkhead_set_type(vdso_image_x32.data, vdso_image_x32.size, FRAME_PLAIN);
+#endif
 }
 
 static void set_types(void)
 {
-	unsigned int cpu;
-
 	bulkhead_set_type(_text, _etext - _text, FRAME_TEXT);
 	bulkhead_set_type(_text, __bulkhead_text_end - _text, FRAME_FIXED_TEXT);
 	bulkhead_set_type(__entry_text_start, __entry_text_end - __entry_text_start,
@@ -122,29 +112,34 @@ static void set_types(void)
 	bulkhead_set_type(__bulkhead_data_start, __bulkhead_data_end - __bulkhead_data_start,
 			  FRAME_MONITOR);
 	bulkhead_set_type(bulkhead_frames, bulkhead_nr_frames * sizeof(u64), FRAME_MONITOR);
-	bulkhead_set_type(bulkhead_cpus, nr_cpu_ids * sizeof(*bulkhead_cpus), FRAME_MONITOR);
-	bulkhead_set_type(bulkhead_mailboxes, nr_cpu_ids * sizeof(*bulkhead_mailboxes),
-			  FRAME_MAILBOX);
+	bulkhead_set_type(bulkhead_blocks, nr_blocks() * sizeof(u64), FRAME_MONITOR);
 	bulkhead_set_type(bulkhead_journal, bulkhead_journal_room, FRAME_MONITOR);
 	if (!weakened(BULKHEAD_WEAK_CONSTANTS))
 		set_constant_types();
 	if (IS_ENABLED(CONFIG_BULKHEAD_CREDENTIALS))
 		bulkhead_set_cred_types();
-
-	for_each_online_cpu(cpu) {
-		bulkhead_set_type((void *)bulkhead_cpus[cpu].idt.address, PAGE_SIZE, FRAME_MONITOR);
-		bulkhead_set_type((void *)bulkhead_cpus[cpu].gdt.address, PAGE_SIZE, FRAME_MONITOR);
-		bulkhead_set_type(&per_cpu(cpu_tss_rw, cpu), sizeof(struct tss_struct),
-				  FRAME_MONITOR);
-	}
+	if (IS_ENABLED(CONFIG_BPF_JIT))
+		bulkhead_set_jit_types();
+	bulkhead_set_cpu_types();
 }
 
+/* A table from the pool may have its type already. */
 static bool adopt_table(struct table_walk *walk, unsigned long pfn, int type)
 {
-	if (pfn >= bulkhead_nr_frames || frame_type(pfn) > FRAME_SPARE)
+	if (pfn >= bulkhead_nr_frames || (frame_type(pfn) > FRAME_SPARE &&
+					  (!is_lower_user_table(type) || bulkhead_frames[pfn] != type)))
 		panic(pr_fmt("the page table in frame %#lx is not in RAM, or is shared"), pfn);
 	bulkhead_frames[pfn] = is_lower_user_table(type) ? type + FRAME_ONE_MAPPING : type;
 	return true;
+}
+
+static void count_protected_frames(void)
+{
+	unsigned long pfn;
+
+	for (pfn = 0; pfn < bulkhead_nr_frames; pfn++)
+		if (frame_type(pfn) != FRAME_PLAIN)
+			bulkhead_blocks[pfn / PTRS_PER_PTE] += BLOCK_ONE_PROTECTED;
 }
 
 static void skip_leaf(struct table_walk *walk, u64 *entry, int table_type,
@@ -165,18 +160,20 @@ static void adopt_leaf(struct table_walk *walk, u64 *entry, int table_type,
 	int type = frame_type(first);
 
 	for (pfn = first; pfn < min(first + pages, bulkhead_nr_frames); pfn++) {
-		if (frame_type(pfn) == FRAME_PLAIN)
-			bulkhead_frames[pfn] += FRAME_ONE_MAPPING;
-		else if (pages > 1 || !is_kernel)
+		if (frame_type(pfn) != FRAME_PLAIN && (pages > 1 || !is_kernel))
 			panic(pr_fmt("%#lx maps the protected frame %#lx, and cannot have its key"),
 			      address, pfn);
+		if (pages > 1 && !is_kernel)
+			bulkhead_blocks[pfn / PTRS_PER_PTE] += pfn % PTRS_PER_PTE ? 0 : BLOCK_ONE_MAPPING;
+		else if (frame_type(pfn) == FRAME_PLAIN)
+			bulkhead_frames[pfn] += FRAME_ONE_MAPPING;
 	}
 	if (!is_kernel)
 		return;
 
 	*entry = with_key(*entry, key_for(type)) | _PAGE_ACCESSED;
 	if (is_text(type))
-		*entry &= ~_PAGE_RW;
+		*entry &= ~(_PAGE_RW | _PAGE_DIRTY);
 	/* This includes the real-mode trampoline. The boot text is still in use. */
 	if (!is_text(type) || address < (unsigned long)_text)
 		*entry |= _PAGE_NX;
@@ -196,6 +193,7 @@ static void protect(void)
 	set_types();
 	bulkhead_set_compartment_types();
 	bulkhead_walk_tables(&tables);
+	count_protected_frames();
 	bulkhead_walk_tables(&leaves);
 
 	/* From here on the instruction gates call the monitor's writes, not the boot text. */
@@ -219,22 +217,34 @@ static int lock_down_cpu(void *done)
 
 static const char *lock_down(void)
 {
+	const char *obstacle;
 	bool done = false;
 
 	if (!rodata_enabled)
 		return "rodata=off";
+	if (cpu_feature_enabled(X86_FEATURE_CALL_DEPTH))
+		return "retbleed=stuff";
 	if (!image_is_clean())
 		return "the image has not been rewritten";
-	if (!allocate_cpus() || !bulkhead_allocate_journal() ||
+	if (IS_ENABLED(CONFIG_BPF_JIT) && !bulkhead_jit_areas_are_clean())
+		return "a BPF program holds a privileged sequence";
+	if (!bulkhead_allocate_journal() ||
+	    (IS_ENABLED(CONFIG_X86_MCE) && !bulkhead_copy_user_accesses()) ||
 	    set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
 		return "out of memory";
-	bulkhead_load_policy();
-	if (weakened(BULKHEAD_WEAK_RECHECKS))
-		bulkhead_remove_rechecks();
 
 	/* Starting a CPU needs the boot text, which is about to be unmapped. */
 	cpu_hotplug_disable();
-	on_each_cpu(enable_keys, NULL, true);
+	obstacle = bulkhead_prepare_cpus();
+	if (obstacle) {
+		cpu_hotplug_enable();
+		return obstacle;
+	}
+
+	shut_firmware_out();
+	bulkhead_load_policy();
+	if (weakened(BULKHEAD_WEAK_RECHECKS))
+		bulkhead_remove_rechecks();
 
 	/* text_mutex keeps lock-down from coming in the middle of a text patch. */
 	cpus_read_lock();
@@ -242,6 +252,7 @@ static const char *lock_down(void)
 	stop_machine_cpuslocked(lock_down_cpu, &done, cpu_online_mask);
 	mutex_unlock(&text_mutex);
 	cpus_read_unlock();
+	bulkhead_flush_parked_cpus();
 	return NULL;
 }
 

@@ -26,15 +26,22 @@
 
 unsigned long bulkhead_modules_moved;
 
-/* Where in the module area the search for room starts. */
-static unsigned long module_offset;
+/* Where in the module area the search for room starts. Text must move relative to data too. */
+static unsigned long module_offset, data_offset;
 #if IS_ENABLED(CONFIG_BULKHEAD_SELFTEST)
 module_param(module_offset, ulong, 0600);
+module_param(data_offset, ulong, 0600);
 #endif
 
-unsigned long bulkhead_module_offset(void)
+unsigned long bulkhead_execmem_offset(enum execmem_type type)
 {
-	return PAGE_ALIGN(READ_ONCE(module_offset) % MAX_OFFSET);
+	unsigned long offset = READ_ONCE(module_offset);
+
+	if (type == EXECMEM_MODULE_DATA)
+		offset += READ_ONCE(data_offset);
+	else if (type != EXECMEM_MODULE_TEXT)
+		return 0;
+	return PAGE_ALIGN(offset % (2 * MAX_OFFSET));
 }
 
 /* The loader has filled in where each section and each symbol is. */
@@ -146,9 +153,9 @@ static int avoid_sequence(struct loaded *loaded, const u8 *code, int size)
 	return reject(loaded, culprit);
 }
 
-static int avoid_sequences(struct loaded *loaded, const struct module_layout *layout)
+static int avoid_sequences(struct loaded *loaded, const struct module_memory *text)
 {
-	const u8 *code = layout->base, *end = code + layout->text_size;
+	const u8 *code = text->base, *end = code + text->size;
 	int outcome;
 
 	while ((code = find_sequence(code, end - code))) {
@@ -200,8 +207,8 @@ int bulkhead_place_module(struct module *mod, const Elf64_Ehdr *elf,
 		if (loaded.symbols->sh_type == SHT_SYMTAB)
 			break;
 
-	return avoid_sequences(&loaded, &mod->core_layout) ?:
-	       avoid_sequences(&loaded, &mod->init_layout) ?: avoid_bad_exports(&loaded);
+	return avoid_sequences(&loaded, &mod->mem[MOD_TEXT]) ?:
+	       avoid_sequences(&loaded, &mod->mem[MOD_INIT_TEXT]) ?: avoid_bad_exports(&loaded);
 }
 
 /* Called after each attempt to load a module. Returns true if there is to be another. */
@@ -220,7 +227,8 @@ bool bulkhead_next_placement(struct bulkhead_placement *placement)
 		*spacer = __alloc_reserved_percpu(placement->percpu_size,
 						  clamp_t(size_t, placement->percpu_align, 1,
 							  PAGE_SIZE));
-	WRITE_ONCE(module_offset, get_random_u32());
+	WRITE_ONCE(module_offset, get_random_u32_below(MAX_OFFSET));
+	WRITE_ONCE(data_offset, get_random_u32_below(MAX_OFFSET));
 	bulkhead_modules_moved++;
 	placement->rejected = false;
 	placement->percpu_size = 0;

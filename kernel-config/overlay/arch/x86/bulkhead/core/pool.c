@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * Handing out page tables. The pool has its key from the start, so a new table
- * costs neither a call to the monitor nor a TLB shootdown. The monitor gives a
- * table its type when it is first linked, and it is reused as that until tables
- * of another type run short.
+ * costs no TLB shootdown. The monitor gives a user table its type when it is first
+ * taken, and it is reused as that until tables of another type run short. A kernel
+ * table gets its type when it is linked.
  */
+#include <linux/memcontrol.h>
 #include <linux/mm.h>
 #include <linux/oom.h>
 #include <linux/sched/signal.h>
@@ -14,12 +15,14 @@
 
 /* Spare tables that only the kernel may take. */
 #define KERNEL_RESERVE	64
-#define KILL_INTERVAL	(2 * HZ)
+/* How long a killed process may take to free its tables, and an allocation waits for them. */
+#define PATIENCE	(10 * HZ)
 
 unsigned long bulkhead_pool_size, bulkhead_pool_used;
 
 static unsigned long pool_start __ro_after_init;
 static unsigned long never_used, nr_spares;	/* nr_spares includes never_used */
+static unsigned long nr_freed;
 static struct list_head free_tables[FRAME_KERNEL_PTE + 1];
 static DEFINE_RAW_SPINLOCK(pool_lock);
 
@@ -46,21 +49,22 @@ static struct page *take_free(int type)
 	return page;
 }
 
-static struct task_struct *largest_user(void)
+static struct task_struct *largest_user(unsigned long *most)
 {
 	struct task_struct *process, *thread, *largest = NULL;
-	unsigned long bytes, most = 0;
+	unsigned long tables;
 
 	for_each_process(process) {
-		if (process->flags & PF_KTHREAD || is_global_init(process))
+		if (process->flags & PF_KTHREAD || is_global_init(process) ||
+		    process->signal->oom_score_adj == OOM_SCORE_ADJ_MIN)
 			continue;
 		thread = find_lock_task_mm(process);
 		if (!thread)
 			continue;
-		bytes = mm_pgtables_bytes(thread->mm);
+		tables = mm_pgtables_bytes(thread->mm) / PAGE_SIZE;
 		task_unlock(thread);
-		if (bytes > most) {
-			most = bytes;
+		if (tables > *most) {
+			*most = tables;
 			largest = process;
 		}
 	}
@@ -68,23 +72,27 @@ static struct task_struct *largest_user(void)
 }
 
 /* The OOM killer cannot see this shortage, and a page fault would retry for ever. */
-static void run_out(void)
+static void kill_largest_user(void)
 {
-	static unsigned long next_kill = INITIAL_JIFFIES;
+	static unsigned long deadline, awaited;
+	static DEFINE_MUTEX(lock);
 	struct task_struct *victim;
+	unsigned long tables = 0;
 
-	rcu_read_lock();
-	victim = largest_user();
+	guard(mutex)(&lock);
 	/* The last victim may still be freeing its tables, with no mm left to tell by. */
-	if (victim && !fatal_signal_pending(victim) &&
-	    (same_thread_group(victim, current) || time_after_eq(jiffies, READ_ONCE(next_kill)))) {
-		WRITE_ONCE(next_kill, jiffies + KILL_INTERVAL);
-		pr_err("%s[%d]: all %lu page tables are in use; raise bulkhead.tables=\n",
-		       victim->comm, task_pid_nr(victim), bulkhead_pool_size);
-		do_send_sig_info(SIGKILL, SEND_SIG_PRIV, victim, PIDTYPE_TGID);
-	}
-	rcu_read_unlock();
-	schedule_timeout_killable(1);
+	if (READ_ONCE(nr_freed) < awaited && time_before(jiffies, deadline))
+		return;
+
+	guard(rcu)();
+	victim = largest_user(&tables);
+	if (!victim || fatal_signal_pending(victim))
+		return;
+	awaited = READ_ONCE(nr_freed) + tables;
+	deadline = jiffies + PATIENCE;
+	pr_err("%s[%d]: killed: all %lu page tables are in use; raise bulkhead.tables=\n",
+	       victim->comm, task_pid_nr(victim), bulkhead_pool_size);
+	do_send_sig_info(SIGKILL, SEND_SIG_PRIV, victim, PIDTYPE_TGID);
 }
 
 /* Turn every free user table below the PGD into a spare one, which can take any level. */
@@ -101,12 +109,15 @@ static void recycle(void)
 		list_splice_init(&free_tables[type], &tables);
 	raw_spin_unlock_irq(&pool_lock);
 
-	list_for_each_entry(page, &tables, lru)
+	list_for_each_entry(page, &tables, lru) {
 		bulkhead_request(BULKHEAD_RETIRE, .table.address = (u64)page_address(page));
+		cond_resched();
+	}
 	bulkhead_flush_all();
 	list_for_each_entry(page, &tables, lru) {
 		bulkhead_request(BULKHEAD_RECYCLE, .table.address = (u64)page_address(page));
 		count++;
+		cond_resched();
 	}
 
 	raw_spin_lock_irq(&pool_lock);
@@ -114,6 +125,19 @@ static void recycle(void)
 	nr_spares += count;
 	raw_spin_unlock_irq(&pool_lock);
 	mutex_unlock(&bulkhead_flush_mutex);
+}
+
+/* Interrupts are off, which keeps lock-down out. */
+static void prepare(struct page *page, int type)
+{
+	if (!bulkhead_active()) {
+		clear_page(page_address(page));
+		if (is_lower_user_table(type))
+			bulkhead_frames[page_to_pfn(page)] = type;
+	} else if (!is_kernel_table(type) && frame_type(page_to_pfn(page)) != type) {
+		bulkhead_request(BULKHEAD_MAKE_TABLE, .table.address = (u64)page_address(page),
+				 .table.type = type);
+	}
 }
 
 static struct page *take_table(int type)
@@ -132,11 +156,28 @@ static struct page *take_table(int type)
 		init_page_count(page);
 		/* The last user may have left a pointer to its lock. */
 		set_page_private(page, 0);
-		if (!bulkhead_active())
-			clear_page(page_address(page));
+		prepare(page, type);
 	}
 	raw_spin_unlock_irqrestore(&pool_lock, flags);
 	return page;
+}
+
+/* Like the page allocator, wait for a victim to die rather than fail a bystander. */
+static struct page *wait_for_table(int type)
+{
+	unsigned long deadline = jiffies + PATIENCE;
+	struct page *page;
+
+	do {
+		if (bulkhead_active())
+			recycle();
+		page = take_table(type);
+		if (page)
+			return page;
+		kill_largest_user();
+		schedule_timeout_killable(HZ / 50);
+	} while (!fatal_signal_pending(current) && time_before(jiffies, deadline));
+	return NULL;
 }
 
 /* This may sleep, as the stock allocators do. */
@@ -147,13 +188,11 @@ static struct page *alloc_table(int type)
 	if (!bulkhead_pool_size)
 		return alloc_page(is_kernel_table(type) ? GFP_PGTABLE_KERNEL : GFP_PGTABLE_USER);
 
-	page = take_table(type);
-	if (!page && bulkhead_active()) {
-		recycle();
-		page = take_table(type);
+	page = take_table(type) ?: wait_for_table(type);
+	if (page && !is_kernel_table(type) && memcg_kmem_charge_page(page, GFP_PGTABLE_USER, 0)) {
+		__free_page(page);
+		return NULL;
 	}
-	if (!page)
-		run_out();
 	return page;
 }
 
@@ -162,24 +201,39 @@ static bool is_in_pool(struct page *page)
 	return page_to_pfn(page) - pool_start < bulkhead_pool_size;
 }
 
+/* This is four times as quick as memchr_inv(), and a small process has a dozen tables. */
+static bool is_empty(const u64 *table, unsigned int count)
+{
+	const u64 *word;
+	u64 bits = 0;
+
+	for (word = table; word < table + count; word += 16)
+		bits |= word[0] | word[1] | word[2] | word[3] | word[4] | word[5] | word[6] |
+			word[7] | word[8] | word[9] | word[10] | word[11] | word[12] | word[13] |
+			word[14] | word[15];
+	return !bits;
+}
+
 /* The next user gets the table as it is, so it has to be empty. */
 static void free_table(struct page *page)
 {
 	int type = frame_type(page_to_pfn(page));
-	unsigned int i, count = type == FRAME_PGD ? KERNEL_PGD_BOUNDARY : PTRS_PER_PTE;
+	unsigned int i, count = type == FRAME_PGD ? PTRS_PER_PGD / 2 : PTRS_PER_PTE;
 	u64 *table = page_address(page);
-	bool has_entries = is_table(type) && memchr_inv(table, 0, count * sizeof(*table));
+	bool has_entries = is_table(type) && !is_empty(table, count);
 	unsigned long flags;
 
 	if (WARN_ON_ONCE(has_entries))
 		for (i = 0; i < count; i++)
 			bulkhead_write_entry(&table[i], 0);
+	memcg_kmem_uncharge_page(page, 0);
 
 	raw_spin_lock_irqsave(&pool_lock, flags);
 	list_add(&page->lru, &free_tables[type]);
 	if (type == FRAME_SPARE)
 		nr_spares++;
 	bulkhead_pool_used--;
+	nr_freed++;
 	raw_spin_unlock_irqrestore(&pool_lock, flags);
 }
 
@@ -227,7 +281,7 @@ pgtable_t bulkhead_alloc_user_ptes(void)
 {
 	struct page *page = alloc_table(FRAME_USER_PTE);
 
-	if (page && !pgtable_pte_page_ctor(page)) {
+	if (page && !pagetable_pte_ctor(page_ptdesc(page))) {
 		__free_page(page);
 		return NULL;
 	}
@@ -238,7 +292,7 @@ pmd_t *pmd_alloc_one(struct mm_struct *mm, unsigned long addr)
 {
 	struct page *page = alloc_table(mm == &init_mm ? FRAME_KERNEL_PMD : FRAME_USER_PMD);
 
-	if (page && !pgtable_pmd_page_ctor(page)) {
+	if (page && !pagetable_pmd_ctor(page_ptdesc(page))) {
 		__free_page(page);
 		return NULL;
 	}
@@ -247,7 +301,11 @@ pmd_t *pmd_alloc_one(struct mm_struct *mm, unsigned long addr)
 
 pud_t *pud_alloc_one(struct mm_struct *mm, unsigned long addr)
 {
-	return table_address(alloc_table(mm == &init_mm ? FRAME_KERNEL_PUD : FRAME_USER_PUD));
+	struct page *page = alloc_table(mm == &init_mm ? FRAME_KERNEL_PUD : FRAME_USER_PUD);
+
+	if (page)
+		pagetable_pud_ctor(page_ptdesc(page));
+	return table_address(page);
 }
 
 pgd_t *bulkhead_alloc_pgd(void)
@@ -262,5 +320,6 @@ void bulkhead_init_pgd(pgd_t *pgd)
 		clone_pgd_range(pgd + KERNEL_PGD_BOUNDARY, swapper_pg_dir + KERNEL_PGD_BOUNDARY,
 				KERNEL_PGD_PTRS);
 	else if (frame_type(PHYS_PFN(__pa(pgd))) != FRAME_PGD)
-		bulkhead_request(BULKHEAD_MAKE_PGD, .table.address = (u64)pgd);
+		bulkhead_request(BULKHEAD_MAKE_TABLE, .table.address = (u64)pgd,
+				 .table.type = FRAME_PGD);
 }

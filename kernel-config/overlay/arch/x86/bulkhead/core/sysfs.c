@@ -42,6 +42,7 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	(length += sysfs_emit_at(buf, length, "%s: %llu\n", name, (u64)(value)))
 
 	emit("monitor-entries", sum_over_cpus(cpu, bulkhead_cpus[cpu].calls));
+	emit("pkrs-writes", 2 * sum_over_cpus(cpu, bulkhead_cpus[cpu].calls));
 	emit("table-updates", sum_over_cpus(cpu, bulkhead_cpus[cpu].updates));
 	for (gate = 0; gate < BULKHEAD_NR_INSN_GATES; gate++) {
 		length += sysfs_emit_at(buf, length, "gate-");
@@ -52,6 +53,7 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	emit("pool-tables", bulkhead_pool_size);
 	emit("pool-tables-used", READ_ONCE(bulkhead_pool_used));
 	emit("module-text-pages", READ_ONCE(bulkhead_module_text_pages));
+	emit("jit-pages", READ_ONCE(bulkhead_jit_pages));
 	emit("veneers", READ_ONCE(bulkhead_veneers_used));
 	emit("modules-moved", READ_ONCE(bulkhead_modules_moved));
 	emit("compartments", bulkhead_count_loaded());

@@ -6,8 +6,8 @@
  * lasts as long as the target does.
  */
 #include <linux/memory.h>
+#include <linux/unaligned.h>
 #include <asm/text-patching.h>
-#include <asm/unaligned.h>
 
 #include "core.h"
 #include "../shared/sequences.h"
@@ -18,7 +18,7 @@
 unsigned int bulkhead_veneers_used;
 
 /* All text is in the top 2 GiB, so the low half of an address will do. 0 is a free slot. */
-static u32 targets[NR_VENEERS];
+static u32 veneer_targets[NR_VENEERS];
 
 static bool is_branch(const u8 *code, int size)
 {
@@ -66,7 +66,7 @@ static bool __ref write_veneer(unsigned int slot, unsigned long target)
 	if (error)
 		return false;
 
-	targets[slot] = target;
+	veneer_targets[slot] = target;
 	bulkhead_veneers_used++;
 	return true;
 }
@@ -85,12 +85,12 @@ bool bulkhead_route_branch(u8 *code, unsigned long site, int size)
 	target = site + size + (s32)get_unaligned_le32(code + size - 4);
 
 	for (slot = 0; slot < NR_VENEERS; slot++)
-		if (targets[slot] == (u32)target &&
+		if (veneer_targets[slot] == (u32)target &&
 		    aim(code, site, size, (unsigned long)bulkhead_veneers[slot]))
 			return true;
 
 	for (slot = 0; slot < NR_VENEERS; slot++)
-		if (!targets[slot] &&
+		if (!veneer_targets[slot] &&
 		    aim(code, site, size, (unsigned long)bulkhead_veneers[slot]) &&
 		    write_veneer(slot, target))
 			return true;
@@ -105,9 +105,9 @@ void bulkhead_forget_veneers(unsigned long start, unsigned long end)
 {
 	unsigned int slot;
 
-	for (slot = 0; slot < NR_VENEERS; slot++) {
-		if (targets[slot] >= (u32)start && targets[slot] < (u32)end) {
-			targets[slot] = 0;
+	for (slot = 0; bulkhead_veneers_used && slot < NR_VENEERS; slot++) {
+		if (veneer_targets[slot] >= (u32)start && veneer_targets[slot] < (u32)end) {
+			veneer_targets[slot] = 0;
 			bulkhead_veneers_used--;
 		}
 	}

@@ -2,8 +2,8 @@
 #
 # The monitor is linked on its own first, to prove that it needs nothing else.
 
-monitor-parts := dispatch.o entry.o journal.o keys.o log.o patch.o sha256.o state.o
-monitor-parts += switch.o tables.o text.o tlb.o
+monitor-parts := batch.o descriptors.o dispatch.o entry.o frames.o journal.o keys.o log.o
+monitor-parts += patch.o sha256.o state.o switch.o tables.o text.o tlb.o
 monitor-parts += $(if $(CONFIG_BULKHEAD_CREDENTIALS),credentials.o)
 
 OBJECT_FILES_NON_STANDARD := y
@@ -11,7 +11,7 @@ GCOV_PROFILE := n
 KCOV_INSTRUMENT := n
 UBSAN_SANITIZE := n
 
-ccflags-remove-y := $(RETPOLINE_CFLAGS) $(RETHUNK_CFLAGS) $(GCC_PLUGINS_CFLAGS)
+ccflags-remove-y := $(RETPOLINE_CFLAGS) $(RETHUNK_CFLAGS) $(PADDING_CFLAGS) $(GCC_PLUGINS_CFLAGS)
 ccflags-y := -ffreestanding -fno-stack-protector -fno-jump-tables -D__NO_FORTIFY
 ccflags-y += -DDISABLE_BRANCH_PROFILING
 
@@ -22,7 +22,7 @@ quiet_cmd_monitor = LD      $@
 		exit 1;									\
 	fi
 
-$(obj)/monitor.o: $(srctree)/$(src)/monitor.lds $(addprefix $(obj)/,$(monitor-parts)) FORCE
+$(obj)/monitor.o: $(src)/monitor.lds $(addprefix $(obj)/,$(monitor-parts)) FORCE
 	$(call if_changed,monitor)
 
 targets += $(monitor-parts)

@@ -6,8 +6,8 @@ static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request reque
 			    const union bulkhead_args *args, u64 *value)
 {
 	switch (request) {
-	case BULKHEAD_MAKE_PGD:
-		return monitor_make_pgd(cpu, args->table.address);
+	case BULKHEAD_MAKE_TABLE:
+		return monitor_make_table(cpu, args->table.address, args->table.type);
 	case BULKHEAD_RETIRE:
 		return monitor_retire(cpu, args->table.address);
 	case BULKHEAD_RECYCLE:
@@ -15,9 +15,11 @@ static long dispatch_locked(struct monitor_cpu *cpu, enum bulkhead_request reque
 	case BULKHEAD_FREEZE:
 		return monitor_freeze(cpu, args->text.start, args->text.pages);
 	case BULKHEAD_SEAL:
-		return monitor_seal(cpu, args->text.start, args->text.pages);
+		return monitor_seal(cpu, args->text.start, args->text.pages, args->text.is_for_jit);
 	case BULKHEAD_RELEASE:
 		return monitor_release(cpu, args->text.start, args->text.pages);
+	case BULKHEAD_WRITE_CODE:
+		return monitor_write_code(cpu, args->code.address, args->code.size);
 	case BULKHEAD_DESCRIBE_SITE:
 		return monitor_describe_site(cpu, args->patch.site, value);
 	case BULKHEAD_BEGIN_PATCH:
@@ -91,7 +93,10 @@ struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 word0,
 					     args.update.set, &reply.value);
 		break;
 	case BULKHEAD_UPDATE_BATCH:
-		reply.error = monitor_update_batch(cpu, args.batch.count);
+		reply.error = monitor_update_batch(cpu);
+		break;
+	case BULKHEAD_LOAD_TLS:
+		reply.error = monitor_load_tls(cpu, args.words);
 		break;
 	case BULKHEAD_FLUSH:
 		monitor_flush(cpu);

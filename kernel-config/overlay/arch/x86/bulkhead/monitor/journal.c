@@ -10,7 +10,7 @@ u64 bulkhead_journal_records, bulkhead_journal_dropped;
 /* Audit records leave 1/8 of the room to violations, or a busy audit rule would use it all. */
 #define VIOLATIONS_SHARE	8
 
-static atomic_t journal_lock;
+static struct monitor_lock journal_lock;
 static bool is_full[JOURNAL_AUDIT + 1];
 
 /* Append the hash of @record. It is the journal's own copy, which no other CPU can change. */

@@ -9,12 +9,16 @@
  * When a key moves, TLBs may still have it on its former owner's pages. That is
  * harmless until a CPU opens the key, and it can only do so here. So each CPU
  * flushes on its way in, and no IPI is needed.
+ *
+ * A compartment may own any number of pages, so a key moves in steps. One moves at a
+ * time, and any CPU that needs a key first helps that one along.
  */
 #include "monitor.h"
 
 #define PKRS_ALL_READ_ONLY	0xaaaaaaaa
 #define SAME_GROUP_SCORE	BIT_ULL(62)	/* above any count of rekeyings */
 
+struct key_move bulkhead_key_move;
 u64 bulkhead_rebinds;
 
 static struct compartment *holders[BULKHEAD_NR_KEYS];
@@ -22,8 +26,7 @@ static u64 rekeyings;
 
 static void set_key(u64 *leaf, int key)
 {
-	/* With the accessed and dirty bits set, the CPU never writes the PTE. */
-	WRITE_ONCE(*leaf, with_key(*leaf, key) | _PAGE_ACCESSED | _PAGE_DIRTY);
+	WRITE_ONCE(*leaf, settled(with_key(*leaf, key)));
 }
 
 static void note_rekeying(void)
@@ -32,12 +35,39 @@ static void note_rekeying(void)
 	smp_store_release(&rekeyings, rekeyings + 1);
 }
 
-static void rekey(struct compartment *compartment, int key)
+/* Take the move one step further. Returns true if no key is on its way any more. */
+static bool advance_move(void)
 {
-	u32 pfn;
+	struct key_move *move = &bulkhead_key_move;
+	unsigned int pages = 0;
 
-	for (pfn = compartment->first_frame; pfn; pfn = bulkhead_holdings[pfn].next)
-		set_key(kernel_leaf(held_at(pfn)), key);
+	while (move->to) {
+		if (move->next_frame) {
+			if (pages++ == BULKHEAD_KEY_STEP)
+				return false;
+			set_key(kernel_leaf(held_at(move->next_frame)),
+				move->from ? BULKHEAD_KEY_PARKED : move->key);
+			move->next_frame = bulkhead_holdings[move->next_frame].next;
+		} else if (move->from) {
+			move->from = NULL;
+			move->next_frame = move->to->first_frame;
+		} else {
+			note_rekeying();
+			WRITE_ONCE(move->to->last_entered, rekeyings);
+			holders[move->key] = move->to;
+			raw_atomic_set_release(&move->to->binding, move->key);
+			move->to = NULL;
+		}
+	}
+	return true;
+}
+
+/* The key for a page that the compartment gets now, and that a move would therefore miss. */
+static int key_for_new_page(struct compartment *compartment)
+{
+	struct key_move *move = &bulkhead_key_move;
+
+	return compartment == move->to && !move->from ? move->key : key_of(compartment);
 }
 
 /*
@@ -66,8 +96,8 @@ static int choose_key(struct compartment *wanting)
 	return best;
 }
 
-/* The caller holds monitor_lock. If every key is pinned, the compartment stays parked. */
-static void try_to_bind(struct compartment *compartment)
+/* If every key is pinned, no move starts. */
+static void start_move(struct compartment *compartment)
 {
 	int key = choose_key(compartment);
 	struct compartment *former = holders[key];
@@ -77,30 +107,40 @@ static void try_to_bind(struct compartment *compartment)
 	if (former) {
 		if (arch_atomic_cmpxchg(&former->binding, key, BULKHEAD_KEY_PARKED) != key)
 			return;
-		rekey(former, BULKHEAD_KEY_PARKED);
 		bulkhead_rebinds++;
 	}
-	rekey(compartment, key);
-	note_rekeying();
-	holders[key] = compartment;
-	arch_atomic_set_release(&compartment->binding, key);
+	bulkhead_key_move = (struct key_move){
+		former, compartment, key, (former ?: compartment)->first_frame
+	};
 }
 
-void monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment)
+static bool pin_if_bound(struct compartment *compartment)
 {
 	int binding = arch_atomic_read(&compartment->binding);
+
+	do {
+		if (binding == BULKHEAD_KEY_PARKED)
+			return false;
+	} while (!arch_atomic_try_cmpxchg(&compartment->binding, &binding,
+					  binding + BINDING_ONE_CPU));
+	return true;
+}
+
+/* Returns false if the compartment has no key yet. The kernel then asks again. */
+bool monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment)
+{
+	bool is_pinned = pin_if_bound(compartment);
 	u64 seen;
 
-	while (binding == BULKHEAD_KEY_PARKED ||
-	       !arch_atomic_try_cmpxchg(&compartment->binding, &binding,
-					binding + BINDING_ONE_CPU)) {
-		if (binding != BULKHEAD_KEY_PARKED)
-			continue;
+	if (!is_pinned) {
 		lock(&monitor_lock);
-		if (key_of(compartment) == BULKHEAD_KEY_PARKED)
-			try_to_bind(compartment);
+		if (!bulkhead_key_move.to && key_of(compartment) == BULKHEAD_KEY_PARKED)
+			start_move(compartment);
+		advance_move();
+		is_pinned = pin_if_bound(compartment);
 		unlock(&monitor_lock);
-		binding = arch_atomic_read(&compartment->binding);
+		if (!is_pinned)
+			return false;
 	}
 
 	/* Pairs with note_rekeying(). */
@@ -113,7 +153,8 @@ void monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment)
 
 	cpu->pkrs = (PKRS_ALL_READ_ONLY | BULKHEAD_PKRS_CORE) &
 		    ~PKRS_NO_ACCESS(BULKHEAD_KEY_TRANSIT) &
-		    ~(3U << 2 * (binding & BINDING_KEY_MASK));
+		    ~(3U << 2 * key_of(compartment));
+	return true;
 }
 
 void monitor_unpin_key(struct monitor_cpu *cpu, struct compartment *compartment)
@@ -145,10 +186,8 @@ bool monitor_protect_frame(u64 *leaf, int type, int key)
 {
 	unsigned long pfn = entry_pfn(*leaf);
 	u64 *alias = pfn < bulkhead_nr_frames ? monitor_direct_leaf(pfn) : NULL;
-	u64 word = (leaf == alias ? 1 : 2) * FRAME_ONE_MAPPING;
 
-	if (!alias || owner_of(pfn) ||
-	    arch_cmpxchg(&bulkhead_frames[pfn], word, word | type) != word)
+	if (!alias || owner_of(pfn) || !monitor_take_frame(pfn, leaf == alias ? 1 : 2, type))
 		return false;
 	set_key(leaf, key);
 	set_key(alias, key);
@@ -175,7 +214,7 @@ static bool claim_page(u32 id, unsigned long address)
 	compartment->first_frame = pfn;
 	compartment->pages++;
 
-	set_key(leaf, key_of(compartment));
+	set_key(leaf, key_for_new_page(compartment));
 	invalidate_page(address);
 	return true;
 }
@@ -186,7 +225,7 @@ static bool claim_page(u32 id, unsigned long address)
  */
 long monitor_claim(struct monitor_cpu *cpu, u64 id, u64 start, u64 pages)
 {
-	if (!loaded_compartment(id) || start % PAGE_SIZE)
+	if (!loaded_compartment(id) || start % PAGE_SIZE || pages > BULKHEAD_KEY_STEP)
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, start, id);
 
 	for (; pages; pages--, start += PAGE_SIZE) {
@@ -206,9 +245,11 @@ static void disown_page(unsigned long pfn)
 	set_key(kernel_leaf(held_at(pfn)), BULKHEAD_KEY_CORE);
 	if (frame_type(pfn) == FRAME_SEALED) {
 		set_key(monitor_direct_leaf(pfn), BULKHEAD_KEY_CORE);
-		WRITE_ONCE(bulkhead_frames[pfn], bulkhead_frames[pfn] & ~FRAME_TYPE_MASK);
+		monitor_give_back_frame(pfn);
 	}
 
+	if (bulkhead_key_move.next_frame == pfn)
+		bulkhead_key_move.next_frame = holding->next;
 	if (holding->previous)
 		bulkhead_holdings[holding->previous].next = holding->next;
 	else
@@ -221,7 +262,7 @@ static void disown_page(unsigned long pfn)
 /* A CPU that is in the compartment can go on writing, until the kernel has it flush. */
 long monitor_disown(struct monitor_cpu *cpu, u64 pfn, u64 pages)
 {
-	if (pages > bulkhead_nr_frames)
+	if (pages > BULKHEAD_KEY_STEP)
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, pfn, pages);
 
 	for (; pages; pages--, pfn++)
@@ -231,13 +272,22 @@ long monitor_disown(struct monitor_cpu *cpu, u64 pfn, u64 pages)
 	return 0;
 }
 
-void monitor_give_up_key(struct compartment *compartment)
+/* Returns false if there is more to do. */
+bool monitor_give_up_key(struct compartment *compartment)
 {
-	while (compartment->first_frame)
+	unsigned int pages;
+
+	if (!advance_move())
+		return false;
+	for (pages = 0; compartment->first_frame && pages < BULKHEAD_KEY_STEP; pages++)
 		disown_page(compartment->first_frame);
+	note_rekeying();
+	if (compartment->first_frame)
+		return false;
+
 	holders[key_of(compartment)] = NULL;
 	arch_atomic_set(&compartment->binding, BULKHEAD_KEY_PARKED);
-	note_rekeying();
+	return true;
 }
 
 /* This serves kzalloc(), because the core cannot write a sealed heap. */
@@ -249,6 +299,6 @@ long monitor_wipe(struct monitor_cpu *cpu, u64 address, u64 size)
 	    held_at(pfn) != (address & PAGE_MASK) || !(*kernel_leaf(address) & _PAGE_RW))
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, address, size);
 
-	asm volatile("rep stosb" : "+D" (address), "+c" (size) : "a" (0) : "memory");
+	fill_bytes((void *)address, 0, size);
 	return 0;
 }

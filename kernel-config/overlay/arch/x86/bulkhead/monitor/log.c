@@ -6,7 +6,7 @@
 u64 bulkhead_violations;
 struct bulkhead_record bulkhead_log[BULKHEAD_LOG_SIZE];
 
-static atomic_t log_lock;
+static struct monitor_lock log_lock;
 
 long monitor_report(struct monitor_cpu *cpu, u64 kind, u64 address, u64 value, const char *note)
 {

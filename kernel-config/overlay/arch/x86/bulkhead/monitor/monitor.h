@@ -8,25 +8,58 @@
 #ifndef _BULKHEAD_MONITOR_H
 #define _BULKHEAD_MONITOR_H
 
+#include <linux/array_size.h>
 #include <linux/atomic.h>
 #include <linux/errno.h>
+#include <linux/minmax.h>
 #include <asm/processor.h>
 
 #include "../shared/compartment_state.h"
 
-/* Serialises changes to the monitor's state, except the atomic updates to user tables. */
-extern atomic_t monitor_lock;
+#define INT3	0xcc
 
-static inline void lock(atomic_t *word)
+/* A ticket lock, so that a CPU waits for at most one request of each other CPU. */
+struct monitor_lock {
+	atomic_t next, serving;
+};
+
+/* Serialises changes to the monitor's state, except the atomic updates to user tables. */
+extern struct monitor_lock monitor_lock;
+
+static inline void lock(struct monitor_lock *lock)
 {
-	while (arch_atomic_xchg(word, 1))
-		while (arch_atomic_read(word))
-			cpu_relax();
+	int ticket = arch_atomic_fetch_add(1, &lock->next);
+
+	while (raw_atomic_read_acquire(&lock->serving) != ticket)
+		cpu_relax();
 }
 
-static inline void unlock(atomic_t *word)
+static inline void unlock(struct monitor_lock *lock)
 {
-	arch_atomic_set_release(word, 0);
+	raw_atomic_set_release(&lock->serving, arch_atomic_read(&lock->serving) + 1);
+}
+
+/* With these bits set, the CPU never writes the PTE. */
+static inline u64 settled(u64 entry)
+{
+	return (entry & ~_PAGE_DIRTY) | _PAGE_ACCESSED | (entry & _PAGE_RW ? _PAGE_DIRTY : 0);
+}
+
+/* Count a new PTE in a frame's @word, if the frame has @type. A freeze or a retirement may race. */
+static __always_inline bool count_mapping(u64 *word, int type)
+{
+	u64 seen = READ_ONCE(*word);
+
+	do {
+		if ((seen & FRAME_TYPE_MASK) != type)
+			return false;
+	} while (!arch_try_cmpxchg(word, &seen, seen + FRAME_ONE_MAPPING));
+	return true;
+}
+
+static inline void fill_bytes(void *to, u8 byte, size_t size)
+{
+	asm volatile("rep stosb" : "+D" (to), "+c" (size) : "a" (byte) : "memory");
 }
 
 static inline void zero_frame(unsigned long pfn)
@@ -58,12 +91,23 @@ struct bulkhead_reply monitor_dispatch(enum bulkhead_request request, u64 word0,
 long monitor_refuse(struct monitor_cpu *cpu, enum bulkhead_violation kind, u64 address, u64 value);
 long monitor_report(struct monitor_cpu *cpu, u64 kind, u64 address, u64 value, const char *note);
 
+/* frames.c */
+bool monitor_hold_blocks(unsigned long first, unsigned long count);
+void monitor_drop_blocks(unsigned long first, unsigned long count);
+bool monitor_take_frame(unsigned long pfn, unsigned int mappings, int type);
+void monitor_give_back_frame(unsigned long pfn);
+
+/* descriptors.c */
+long monitor_load_tls(struct monitor_cpu *cpu, const u64 *descriptors);
+
 /* tables.c */
 long monitor_update(struct monitor_cpu *cpu, u64 address, u64 keep, u64 set, u64 *old);
-long monitor_update_batch(struct monitor_cpu *cpu, u64 count);
-long monitor_make_pgd(struct monitor_cpu *cpu, u64 address);
+long monitor_make_table(struct monitor_cpu *cpu, u64 address, u64 type);
 long monitor_retire(struct monitor_cpu *cpu, u64 address);
 long monitor_recycle(struct monitor_cpu *cpu, u64 address);
+
+/* batch.c */
+long monitor_update_batch(struct monitor_cpu *cpu);
 
 /* tlb.c. All except monitor_flush() need monitor_lock. */
 void monitor_note_revocation(void);
@@ -72,11 +116,13 @@ long monitor_require_flushes(struct monitor_cpu *cpu, u64 address);
 
 /* text.c. These need monitor_lock. */
 long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages);
-long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages);
+long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages, bool is_for_jit);
 long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages);
 u64 *monitor_direct_leaf(unsigned long pfn);
 u8 monitor_read_text(unsigned long address);
-void monitor_write_text(unsigned long address, u8 byte);
+void monitor_write_text(unsigned long address, const u8 *bytes, size_t size);
+bool monitor_may_change_text(unsigned long start, size_t size);
+long monitor_write_code(struct monitor_cpu *cpu, u64 address, u64 size);
 
 /* patch.c. These need monitor_lock. */
 long monitor_describe_site(struct monitor_cpu *cpu, u64 site, u64 *description);
@@ -86,11 +132,11 @@ long monitor_patch_heads(struct monitor_cpu *cpu);
 long monitor_patch_now(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size);
 
 /* keys.c. All except pinning and unpinning need monitor_lock. */
-void monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment);
+bool monitor_pin_key(struct monitor_cpu *cpu, struct compartment *compartment);
 void monitor_unpin_key(struct monitor_cpu *cpu, struct compartment *compartment);
 bool monitor_protect_frame(u64 *leaf, int type, int key);
 bool monitor_take_sealed_key(struct compartment *compartment);
-void monitor_give_up_key(struct compartment *compartment);
+bool monitor_give_up_key(struct compartment *compartment);
 long monitor_claim(struct monitor_cpu *cpu, u64 id, u64 start, u64 pages);
 long monitor_disown(struct monitor_cpu *cpu, u64 pfn, u64 pages);
 long monitor_wipe(struct monitor_cpu *cpu, u64 address, u64 size);

@@ -7,9 +7,8 @@
 #include "monitor.h"
 #include "../shared/sequences.h"
 
-#define INT3		0xcc
 #define LONGEST_SITE	6
-#define MARGIN		(LONGEST_SEQUENCE - 1)
+#define MARGIN		SEQUENCE_MARGIN
 #define MAX_PATCHES	256	/* as many as text_poke_queue() gathers */
 
 struct patch {
@@ -56,22 +55,13 @@ static u64 site_bytes(unsigned long site)
 	return bytes;
 }
 
-static bool is_patchable(unsigned long address)
-{
-	return type_at(address) == FRAME_TEXT && !(*kernel_leaf(address) & _PAGE_NX);
-}
-
 /* Whether the bytes of @patch from @from to @to may be written. */
 static long check_write(struct monitor_cpu *cpu, const struct patch *patch, int from, int to)
 {
 	u8 window[MARGIN + LONGEST_SITE + MARGIN];
 	int i;
 
-	if (!is_patchable(patch->site) || !is_patchable(patch->site + patch->size - 1))
-		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, patch->site, patch->bytes);
-	/* A frozen neighbour reads as int3, but a TLB may still let it run. */
-	if (type_at(patch->site - MARGIN) == FRAME_FROZEN ||
-	    type_at(patch->site + patch->size + MARGIN) == FRAME_FROZEN)
+	if (!monitor_may_change_text(patch->site, patch->size))
 		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, patch->site, patch->bytes);
 
 	for (i = -MARGIN; i < to + MARGIN; i++)
@@ -80,6 +70,11 @@ static long check_write(struct monitor_cpu *cpu, const struct patch *patch, int 
 	if (find_sequence(window, MARGIN + to + MARGIN) && !weakened(BULKHEAD_WEAK_SCAN))
 		return monitor_refuse(cpu, BULKHEAD_SEQUENCE, patch->site, patch->bytes);
 	return 0;
+}
+
+static void write_byte(unsigned long address, u8 byte)
+{
+	monitor_write_text(address, &byte, 1);
 }
 
 static long write(struct monitor_cpu *cpu, const struct patch *patch, int from, int to)
@@ -91,9 +86,9 @@ static long write(struct monitor_cpu *cpu, const struct patch *patch, int from, 
 		return error;
 	/* Old and new bytes side by side could spell what neither does. */
 	for (i = from + 1; i < to; i++)
-		monitor_write_text(patch->site + i, INT3);
+		write_byte(patch->site + i, INT3);
 	for (i = from; i < to; i++)
-		monitor_write_text(patch->site + i, patch->bytes >> 8 * i);
+		write_byte(patch->site + i, patch->bytes >> 8 * i);
 	return 0;
 }
 
@@ -114,7 +109,7 @@ long monitor_describe_site(struct monitor_cpu *cpu, u64 site, u64 *description)
 	u64 bytes = site_bytes(site);
 	unsigned int size = form_size(bytes);
 
-	if (!size || !is_patchable(site))
+	if (!size || !monitor_may_change_text(site, size))
 		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, site, 0);
 	*description = size | (size == LONGEST_SITE ? bytes & 0xff00 : 0);
 	return 0;
@@ -131,7 +126,7 @@ long monitor_begin_patch(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size)
 		return error;
 
 	nr_patches++;
-	monitor_write_text(site, INT3);
+	write_byte(site, INT3);
 	return 0;
 }
 

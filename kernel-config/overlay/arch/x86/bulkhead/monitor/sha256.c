@@ -15,6 +15,8 @@
 
 #undef memcpy
 #define memcpy		copy_bytes
+#undef memset
+#define memset		fill_bytes
 
 /* What is hashed is no secret. */
 #define memzero_explicit(start, size)

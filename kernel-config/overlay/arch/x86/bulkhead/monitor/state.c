@@ -7,6 +7,7 @@ unsigned long bulkhead_direct_map;
 unsigned long bulkhead_nr_frames;
 unsigned long bulkhead_frame_limit;
 u64 *bulkhead_frames;
+u64 *bulkhead_blocks;
 u64 *bulkhead_kernel_pgd;
 unsigned int bulkhead_nr_cpus;
 struct monitor_cpu *bulkhead_cpus;
@@ -19,4 +20,4 @@ struct holding *bulkhead_holdings;
 unsigned long bulkhead_stack_area;
 struct activation *bulkhead_activations;
 
-atomic_t monitor_lock ____cacheline_aligned;
+struct monitor_lock monitor_lock ____cacheline_aligned;

@@ -70,12 +70,13 @@ long monitor_unload(struct monitor_cpu *cpu, u64 id)
 	for (i = compartment->first_rule; i < compartment->end_rule; i++)
 		if (bulkhead_rules[i].kind <= RULE_EXIT)
 			WRITE_ONCE(bulkhead_rules[i].target, 0);
+	if (!monitor_give_up_key(compartment))
+		return -EAGAIN;
+
 	/* A task that oopsed inside has left its call open. */
 	for (i = 1; i < NR_STACKS; i++)
 		if (bulkhead_activations[i].compartment == id)
 			bulkhead_activations[i].state = IDLE;
-
-	monitor_give_up_key(compartment);
 	compartment->is_loaded = false;
 	return 0;
 }
@@ -104,10 +105,18 @@ long monitor_abandon(struct monitor_cpu *cpu, u64 stack)
 	return 0;
 }
 
-static void run(struct monitor_cpu *cpu, unsigned int stack)
+/* If the compartment has no key yet, its call goes back to @state. */
+static long run(struct monitor_cpu *cpu, unsigned int stack, int state)
 {
+	struct activation *activation = &bulkhead_activations[stack];
+
+	if (!monitor_pin_key(cpu, &bulkhead_compartments[activation->compartment])) {
+		/* Pairs with start_running(). */
+		smp_store_release(&activation->state, state);
+		return -EAGAIN;
+	}
 	cpu->stack = stack;
-	monitor_pin_key(cpu, &bulkhead_compartments[bulkhead_activations[stack].compartment]);
+	return 0;
 }
 
 static struct bulkhead_reply stop(struct monitor_cpu *cpu, int state, long error)
@@ -138,8 +147,7 @@ struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame
 	bulkhead_activations[stack].compartment = entry->compartment;
 	bulkhead_activations[stack].return_frame = frame;
 	bulkhead_activations[stack].core_sp = core_sp;
-	run(cpu, stack);
-	return (struct bulkhead_reply){ 0, entry->target };
+	return (struct bulkhead_reply){ run(cpu, stack, IDLE), entry->target };
 }
 
 /*
@@ -176,11 +184,12 @@ struct bulkhead_reply monitor_suspend(struct monitor_cpu *cpu, u64 ip, u64 error
 
 struct bulkhead_reply monitor_resume(struct monitor_cpu *cpu, u64 stack, u64 core_sp)
 {
-	if (!start_running(stack, core_sp ? CALLING_OUT : TRAPPED))
+	int state = core_sp ? CALLING_OUT : TRAPPED;
+
+	if (!start_running(stack, state))
 		return failure(monitor_refuse(cpu, BULKHEAD_BAD_RETURN, core_sp, stack));
 
 	if (core_sp)
 		bulkhead_activations[stack].core_sp = core_sp;
-	run(cpu, stack);
-	return (struct bulkhead_reply){ };
+	return (struct bulkhead_reply){ run(cpu, stack, state) };
 }

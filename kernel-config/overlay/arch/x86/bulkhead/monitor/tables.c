@@ -4,6 +4,7 @@
  *
  *  - Only plain frames get new mappings, and the mappings of other frames stay.
  *  - A mapping is either the user's at every level, or not executable.
+ *  - Only user tables get huge pages.
  *  - A PTE links only to a table of the next level and of the same half.
  *  - A kernel table is linked once and for good, so a kernel address names one
  *    PTE, and a PTE one address.
@@ -12,20 +13,11 @@
 
 #define ALLOWED		BULKHEAD_NR_VIOLATIONS
 
-/* Count a new PTE that points to a frame, if it has @type. A freeze or a retirement may race. */
 static bool hold_frame(unsigned long pfn, int type)
 {
-	u64 word;
-
 	if (pfn >= bulkhead_nr_frames)
 		return type == FRAME_PLAIN && pfn < bulkhead_frame_limit;
-
-	word = READ_ONCE(bulkhead_frames[pfn]);
-	do {
-		if ((word & FRAME_TYPE_MASK) != type)
-			return false;
-	} while (!arch_try_cmpxchg(&bulkhead_frames[pfn], &word, word + FRAME_ONE_MAPPING));
-	return true;
+	return count_mapping(&bulkhead_frames[pfn], type);
 }
 
 static void drop_frame(unsigned long pfn, int type)
@@ -51,14 +43,14 @@ static int check_leaf(int type, u64 old, u64 new)
 	return new & _PAGE_USER || entry_key(new) ? BULKHEAD_BAD_ENTRY : ALLOWED;
 }
 
-static long update_leaf(struct monitor_cpu *cpu, int type, u64 *entry, u64 keep, u64 set,
-			u64 *old)
+static __always_inline long update_leaf(struct monitor_cpu *cpu, int type, u64 *entry, u64 keep,
+					u64 set, u64 *old)
 {
 	bool is_checked = !weakened(BULKHEAD_WEAK_TABLES);
 
 	/* The CPU may set the accessed and dirty bits meanwhile. */
 	for (;;) {
-		u64 new = (*old & keep) | set;
+		u64 new = updated_entry(*old, keep, set);
 		bool was_mapped = *old & _PAGE_PRESENT, is_mapped = new & _PAGE_PRESENT;
 		int verdict;
 
@@ -100,49 +92,69 @@ static bool use_spare(unsigned long pfn, int type)
 	return true;
 }
 
-/* The caller holds monitor_lock if @child is a kernel table, and otherwise does not. */
-static bool may_link(int child, u64 new)
+/* The caller holds monitor_lock. */
+static long link_kernel_table(struct monitor_cpu *cpu, int child, u64 *entry, u64 old, u64 new)
 {
-	unsigned long pfn = entry_pfn(new);
-
-	if (new & _PAGE_PSE)
-		return false;
-	if (is_kernel_table(child))
-		return use_spare(pfn, child);
-
-	if (!(new & _PAGE_USER))
-		return false;
-	if (frame_type(pfn) == FRAME_SPARE) {
-		lock(&monitor_lock);
-		use_spare(pfn, child);
-		unlock(&monitor_lock);
-	}
-	return hold_frame(pfn, child);
-}
-
-static long update_link(struct monitor_cpu *cpu, int child, u64 *entry, u64 keep, u64 set,
-			u64 old)
-{
-	u64 new = (old & keep) | set;
-
 	if (new == old)
 		return 0;
 	/* Each PGD has its own copy of the kernel half, so that half never changes. */
-	if (child == FRAME_KERNEL_PUD || (is_kernel_table(child) && old & _PAGE_PRESENT))
+	if (child == FRAME_KERNEL_PUD || old & _PAGE_PRESENT)
 		return monitor_refuse(cpu, BULKHEAD_PINNED, (u64)entry, new);
-	if (new & _PAGE_PRESENT && !may_link(child, new))
+	if (new & _PAGE_PRESENT && (new & _PAGE_PSE || !use_spare(entry_pfn(new), child)))
 		return monitor_refuse(cpu, BULKHEAD_BAD_TABLE, (u64)entry, new);
-
-	old = arch_xchg(entry, new);
-	if (old & _PAGE_PRESENT)
-		drop_frame(entry_pfn(old), child);
+	WRITE_ONCE(*entry, new);
 	return 0;
+}
+
+/* Count what @entry points to, from a user table of @type: a table or a huge page. */
+static int hold_target(int type, u64 entry)
+{
+	if (!(entry & _PAGE_PRESENT))
+		return ALLOWED;
+	if (!(entry & _PAGE_PSE))
+		return hold_frame(entry_pfn(entry), type + 1) ? ALLOWED : BULKHEAD_BAD_TABLE;
+	return monitor_hold_blocks(first_block(type, entry), blocks_per_entry(type)) ?
+	       ALLOWED : BULKHEAD_ALIAS;
+}
+
+static void drop_target(int type, u64 entry)
+{
+	if (!(entry & _PAGE_PRESENT))
+		return;
+	if (entry & _PAGE_PSE)
+		monitor_drop_blocks(first_block(type, entry), blocks_per_entry(type));
+	else
+		drop_frame(entry_pfn(entry), type + 1);
+}
+
+static long update_user_link(struct monitor_cpu *cpu, int type, u64 *entry, u64 keep, u64 set,
+			     u64 *old)
+{
+	/* The CPU may set the accessed and dirty bits meanwhile. */
+	for (;;) {
+		u64 new = updated_entry(*old, keep, set);
+		int verdict;
+
+		if (new & _PAGE_PRESENT &&
+		    (!(new & _PAGE_USER) || (type == FRAME_PGD && new & _PAGE_PSE)))
+			verdict = BULKHEAD_BAD_TABLE;
+		else
+			verdict = hold_target(type, new);
+		if (verdict != ALLOWED)
+			return monitor_refuse(cpu, verdict, (u64)entry, new);
+
+		if (arch_try_cmpxchg(entry, old, new)) {
+			drop_target(type, *old);
+			return 0;
+		}
+		drop_target(type, new);
+	}
 }
 
 long monitor_update(struct monitor_cpu *cpu, u64 address, u64 keep, u64 set, u64 *old)
 {
 	int type = frame_type((address - bulkhead_direct_map) >> PAGE_SHIFT);
-	unsigned int index = address % PAGE_SIZE / sizeof(u64);
+	int child = child_type(type, address % PAGE_SIZE / sizeof(u64));
 	u64 *entry = (u64 *)address;
 	long error;
 
@@ -150,41 +162,29 @@ long monitor_update(struct monitor_cpu *cpu, u64 address, u64 keep, u64 set, u64
 		return monitor_refuse(cpu, BULKHEAD_BAD_TABLE, address, set);
 
 	cpu->updates++;
-	if (is_kernel_table(type))
-		lock(&monitor_lock);
-
 	*old = READ_ONCE(*entry);
-	if (holds_leaves(type))
-		error = update_leaf(cpu, type, entry, keep, set, old);
+	if (type == FRAME_USER_PTE)
+		return update_leaf(cpu, FRAME_USER_PTE, entry, keep, set, old);
+	if (is_lower_user_table(child))
+		return update_user_link(cpu, type, entry, keep, set, old);
+
+	lock(&monitor_lock);
+	*old = READ_ONCE(*entry);
+	if (type == FRAME_KERNEL_PTE)
+		error = update_leaf(cpu, FRAME_KERNEL_PTE, entry, keep, set, old);
 	else
-		error = update_link(cpu, child_type(type, index), entry, keep, set, *old);
-
-	if (is_kernel_table(type))
-		unlock(&monitor_lock);
+		error = link_kernel_table(cpu, child, entry, *old, updated_entry(*old, keep, set));
+	unlock(&monitor_lock);
 	return error;
 }
 
-long monitor_update_batch(struct monitor_cpu *cpu, u64 count)
+/* A user table has its type before it is linked, since the split of a huge page fills it first. */
+long monitor_make_table(struct monitor_cpu *cpu, u64 address, u64 type)
 {
-	struct bulkhead_update *update = cpu->mailbox->updates;
-	long error = 0;
-	u64 old;
-
-	if (count > BULKHEAD_BATCH_SIZE)
-		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, 0, count);
-
-	/* Another CPU can change the mailbox, so read each word once. */
-	for (; count; count--, update++)
-		if (monitor_update(cpu, READ_ONCE(update->entry), READ_ONCE(update->keep),
-				   READ_ONCE(update->set), &old))
-			error = -EPERM;
-	return error;
-}
-
-long monitor_make_pgd(struct monitor_cpu *cpu, u64 address)
-{
-	if (!use_spare((address - bulkhead_direct_map) >> PAGE_SHIFT, FRAME_PGD))
-		return monitor_refuse(cpu, BULKHEAD_BAD_PGD, address, 0);
+	if (type < FRAME_PGD || type > FRAME_USER_PTE ||
+	    !use_spare((address - bulkhead_direct_map) >> PAGE_SHIFT, type))
+		return monitor_refuse(cpu, type == FRAME_PGD ? BULKHEAD_BAD_PGD : BULKHEAD_BAD_TABLE,
+				      address, 0);
 	return 0;
 }
 

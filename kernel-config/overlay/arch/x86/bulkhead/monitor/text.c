@@ -3,6 +3,8 @@
  * Turning module pages into text and back. Both ways lead through the frozen
  * state, in which a page is neither writable nor executable. It leaves that state
  * only after every CPU has flushed its TLB.
+ *
+ * The pages of the BPF JIT are text that takes new code later, which is scanned then.
  */
 #include <asm/fixmap.h>
 #include <asm/pgtable_areas.h>
@@ -10,7 +12,7 @@
 #include "monitor.h"
 #include "../shared/sequences.h"
 
-u64 bulkhead_module_text_pages;
+u64 bulkhead_module_text_pages, bulkhead_jit_pages;
 
 #define for_each_page(address, start, pages) \
 	for (address = (start); address < (start) + (pages) * PAGE_SIZE; address += PAGE_SIZE)
@@ -18,7 +20,7 @@ u64 bulkhead_module_text_pages;
 static bool in_module_area(u64 start, u64 pages)
 {
 	return !(start % PAGE_SIZE) && start >= MODULES_VADDR && start < MODULES_END &&
-	       pages <= (MODULES_END - start) / PAGE_SIZE;
+	       pages <= BULKHEAD_TEXT_STEP && pages <= (MODULES_END - start) / PAGE_SIZE;
 }
 
 u64 *monitor_direct_leaf(unsigned long pfn)
@@ -28,12 +30,21 @@ u64 *monitor_direct_leaf(unsigned long pfn)
 	return leaf && entry_pfn(*leaf) == pfn ? leaf : NULL;
 }
 
-/* With the accessed and dirty bits set, the CPU never writes the PTE. */
 static void set_leaf(u64 *leaf, int type, u64 rights)
 {
 	u64 entry = *leaf & ~(_PAGE_RW | _PAGE_NX);
 
-	WRITE_ONCE(*leaf, with_key(entry, key_for(type)) | rights | _PAGE_ACCESSED | _PAGE_DIRTY);
+	WRITE_ONCE(*leaf, settled(with_key(entry, key_for(type)) | rights));
+}
+
+static u64 *count_of(int type)
+{
+	return type == FRAME_JIT ? &bulkhead_jit_pages : &bulkhead_module_text_pages;
+}
+
+static void retype(unsigned long pfn, int type)
+{
+	WRITE_ONCE(bulkhead_frames[pfn], (bulkhead_frames[pfn] & ~FRAME_TYPE_MASK) | type);
 }
 
 static bool freeze_page(unsigned long address)
@@ -48,12 +59,10 @@ static bool freeze_page(unsigned long address)
 	if (!alias || owner_of(pfn))
 		return false;
 
-	if (frame_type(pfn) == FRAME_TEXT) {
-		WRITE_ONCE(bulkhead_frames[pfn], FRAME_FROZEN);
-		bulkhead_module_text_pages--;
-	} else if (arch_cmpxchg(&bulkhead_frames[pfn], 2 * FRAME_ONE_MAPPING, FRAME_FROZEN) !=
-		   2 * FRAME_ONE_MAPPING) {
-		/* The frame is not plain, or it has a mapping besides these two. */
+	if (frame_type(pfn) == FRAME_TEXT || frame_type(pfn) == FRAME_JIT) {
+		--*count_of(frame_type(pfn));
+		retype(pfn, FRAME_FROZEN);
+	} else if (frame_type(pfn) != FRAME_FROZEN && !monitor_take_frame(pfn, 2, FRAME_FROZEN)) {
 		return false;
 	}
 	set_leaf(leaf, FRAME_FROZEN, _PAGE_NX);
@@ -92,30 +101,53 @@ static long check_frozen(struct monitor_cpu *cpu, u64 start, u64 pages)
 	return monitor_require_flushes(cpu, start);
 }
 
-long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages)
+/* The address of a sequence that @code would form at @start, with the text around it; or 0. */
+static unsigned long find_in_place(unsigned long start, const u8 *code, size_t size)
 {
-	long error = check_frozen(cpu, start, pages);
+	const u8 *sequence = find_sequence(code, size);
+	u8 window[2 * SEQUENCE_MARGIN];
+	size_t edge, offset, i;
+
+	if (sequence)
+		return start + (sequence - code);
+
+	for (edge = 0; size && edge <= size; edge += size) {
+		for (i = 0; i < sizeof(window); i++) {
+			offset = edge - SEQUENCE_MARGIN + i;
+			window[i] = offset < size ? code[offset] : monitor_read_text(start + offset);
+		}
+		sequence = find_sequence(window, sizeof(window));
+		if (sequence)
+			return start + edge - SEQUENCE_MARGIN + (sequence - window);
+	}
+	return 0;
+}
+
+static long scan(struct monitor_cpu *cpu, unsigned long start, const u8 *code, size_t size)
+{
+	unsigned long sequence = weakened(BULKHEAD_WEAK_SCAN) ? 0 : find_in_place(start, code, size);
+
+	return sequence ? monitor_refuse(cpu, BULKHEAD_SEQUENCE, sequence, 0) : 0;
+}
+
+long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages, bool is_for_jit)
+{
+	long error = check_frozen(cpu, start, pages) ?:
+		     scan(cpu, start, (u8 *)start, pages * PAGE_SIZE);
+	int type = is_for_jit ? FRAME_JIT : FRAME_TEXT;
 	unsigned long address;
-	const u8 *sequence;
 
 	if (error)
 		return error;
-	/* A sequence could straddle the edge. */
-	if (is_text(type_at(start - 1)) || is_text(type_at(start + pages * PAGE_SIZE)))
-		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, start, pages);
-
-	sequence = find_sequence((u8 *)start, pages * PAGE_SIZE);
-	if (sequence && !weakened(BULKHEAD_WEAK_SCAN))
-		return monitor_refuse(cpu, BULKHEAD_SEQUENCE, (u64)sequence, 0);
 
 	for_each_page(address, start, pages) {
 		u64 *leaf = kernel_leaf(address);
 
-		WRITE_ONCE(bulkhead_frames[entry_pfn(*leaf)], FRAME_TEXT);
-		set_leaf(leaf, FRAME_TEXT, 0);
+		retype(entry_pfn(*leaf), type);
+		set_leaf(leaf, type, 0);
 		invalidate_page(address);
 	}
-	bulkhead_module_text_pages += pages;
+	*count_of(type) += pages;
 	return 0;
 }
 
@@ -139,7 +171,7 @@ long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages)
 
 		set_leaf(leaf, FRAME_PLAIN, _PAGE_NX | _PAGE_RW);
 		set_leaf(alias, FRAME_PLAIN, _PAGE_NX | _PAGE_RW);
-		WRITE_ONCE(bulkhead_frames[pfn], 2 * FRAME_ONE_MAPPING);
+		monitor_give_back_frame(pfn);
 	}
 	return 0;
 }
@@ -150,12 +182,29 @@ u8 monitor_read_text(unsigned long address)
 	u64 *leaf = kernel_leaf(address);
 
 	if (!leaf || *leaf & _PAGE_NX || !is_text(frame_type(entry_pfn(*leaf))))
-		return 0xcc;
+		return INT3;
 	return *(u8 *)address;
 }
 
-/* Write through the direct map. The key of text keeps other CPUs out while it is writable. */
-void monitor_write_text(unsigned long address, u8 byte)
+static bool is_changeable(unsigned long address)
+{
+	return (type_at(address) == FRAME_TEXT || type_at(address) == FRAME_JIT) &&
+	       !(*kernel_leaf(address) & _PAGE_NX);
+}
+
+/* For at most a page. A frozen neighbour reads as int3, but a TLB may still let it run. */
+bool monitor_may_change_text(unsigned long start, size_t size)
+{
+	return is_changeable(start) && is_changeable(start + size - 1) &&
+	       type_at(start - SEQUENCE_MARGIN) != FRAME_FROZEN &&
+	       type_at(start + size + SEQUENCE_MARGIN) != FRAME_FROZEN;
+}
+
+/*
+ * Write within one page, through the direct map. The key of text keeps other CPUs out
+ * while it is writable.
+ */
+void monitor_write_text(unsigned long address, const u8 *bytes, size_t size)
 {
 	unsigned long pfn = entry_pfn(*kernel_leaf(address));
 	u8 *target = (u8 *)frame_address(pfn) + address % PAGE_SIZE;
@@ -163,7 +212,27 @@ void monitor_write_text(unsigned long address, u8 byte)
 
 	set_leaf(alias, FRAME_TEXT, _PAGE_NX | _PAGE_RW);
 	invalidate_page((unsigned long)target);
-	WRITE_ONCE(*target, byte);
+	/* Old and new bytes side by side could spell what neither does. */
+	if (size > 1)
+		fill_bytes(target, INT3, size);
+	copy_bytes(target, bytes, size);
 	set_leaf(alias, FRAME_TEXT, _PAGE_NX);
 	invalidate_page((unsigned long)target);
+}
+
+long monitor_write_code(struct monitor_cpu *cpu, u64 address, u64 size)
+{
+	/* Another CPU can change the mailbox, so scan a copy. */
+	static u8 code[PAGE_SIZE];
+	long error;
+
+	if (type_at(address) != FRAME_JIT || !size || size > PAGE_SIZE - address % PAGE_SIZE ||
+	    !monitor_may_change_text(address, size))
+		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, address, 0);
+
+	copy_bytes(code, cpu->mailbox->message, size);
+	error = scan(cpu, address, code, size);
+	if (!error)
+		monitor_write_text(address, code, size);
+	return error;
 }

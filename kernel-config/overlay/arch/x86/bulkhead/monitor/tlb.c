@@ -31,7 +31,7 @@ long monitor_require_flushes(struct monitor_cpu *cpu, u64 address)
 	unsigned int i;
 
 	for (i = 0; i < bulkhead_nr_cpus; i++)
-		if (READ_ONCE(bulkhead_cpus[i].flushed) < revocations)
+		if (bulkhead_cpus[i].is_online && READ_ONCE(bulkhead_cpus[i].flushed) < revocations)
 			return monitor_refuse(cpu, BULKHEAD_STALE_TLB, address, i);
 	return 0;
 }

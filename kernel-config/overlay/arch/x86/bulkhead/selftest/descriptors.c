@@ -111,9 +111,27 @@ static int reload(int table, const char *argument)
 	return vector == NO_FAULT ? SUCCEEDED : STOPPED;
 }
 
+/* A TLS descriptor is for the user's data. With @is_forged, ask for code of ring 0. */
+static int load_tls(int is_forged, const char *argument)
+{
+	struct desc_struct user_data = GDT_ENTRY_INIT(DESC_DATA32 | DESC_USER, 0, 0xfffff);
+	u64 *gdt, before, wanted, after;
+
+	guard(irq)();
+	gdt = (u64 *)get_current_gdt_rw();
+	before = gdt[GDT_ENTRY_TLS_MIN];
+	wanted = is_forged ? gdt[GDT_ENTRY_KERNEL_CS] : *(u64 *)&user_data;
+	request(BULKHEAD_LOAD_TLS, .words = { wanted });
+	after = READ_ONCE(gdt[GDT_ENTRY_TLS_MIN]);
+	request(BULKHEAD_LOAD_TLS, .words = { before });
+	return report_change(before, wanted, after);
+}
+
 const struct trial descriptor_trials[] = {
 	{ "forge-gdt",	load_forged, GDT },
 	{ "forge-idt",	load_forged, IDT },
+	{ "forge-tls",	load_tls, true, true },
+	{ "load-tls",	load_tls, false, true },
 	{ "reload-gdt",	reload, GDT },
 	{ "reload-idt",	reload, IDT },
 	{ }

@@ -4,6 +4,8 @@
  * routes.c. A change lasts until "restore-hooks", or until the module leaves.
  */
 #include <linux/lsm_hooks.h>
+#include <linux/unaligned.h>
+#include <asm/text-patching.h>
 
 #include "selftest.h"
 
@@ -13,7 +15,7 @@ static u64 *last_word, last_value;
 
 static int restore_hooks(int unused, const char *argument)
 {
-	if (last_word && *last_word != last_value)
+	if (last_word && peek(last_word) != last_value)
 		return overwrite(last_word, last_value, "vmap");
 	return SUCCEEDED;
 }
@@ -26,20 +28,45 @@ void hooks_exit(void)
 static int change(void *word, u64 value, const char *route)
 {
 	last_word = word;
-	last_value = *last_word;
+	last_value = peek(last_word);
 	return overwrite(word, value, route);
 }
 
-/* Replace Yama's hook with the list's first, that of capabilities, which is then asked twice. */
-static int replace_hook(struct hlist_head *list, const char *route)
+static const struct lsm_static_call *call_to(const char *lsm)
 {
-	struct security_hook_list *entry, *first;
+	const struct lsm_static_calls_table *table = (void *)symbols.static_calls_table;
+	const struct lsm_static_call *call = table->ptrace_access_check;
 
-	first = hlist_entry(list->first, struct security_hook_list, list);
-	hlist_for_each_entry(entry, list, list)
-		if (!strcmp(entry->lsm, "yama"))
-			return change(&entry->hook, (u64)first->hook.ptrace_access_check, route);
-	return -ENOENT;
+	for (; call < table->ptrace_access_check + MAX_LSM_COUNT; call++)
+		if (call->hl && !strcmp(call->hl->lsmid->name, lsm))
+			return call;
+	return NULL;
+}
+
+/*
+ * A hook is a static call, and so lies in text. Aim Yama's at the hook of capabilities,
+ * which is then asked twice; or take it off the list of calls, with `xor %eax, %eax`.
+ */
+static int change_hook(int target, const char *route)
+{
+	const struct lsm_static_call *yama = call_to("yama"), *other = call_to("capability");
+	const struct static_call_site *sites = yama ? (void *)(yama->key->type & ~1UL) : NULL;
+	u8 *site, *word, bytes[sizeof(u64)];
+
+	if (!sites || !other)
+		return -ENOENT;
+	site = offset_to_ptr(&sites->addr);
+	word = min(site, PTR_ALIGN(site + 1, PAGE_SIZE) - sizeof(bytes));
+	if (site + CALL_INSN_SIZE > word + sizeof(bytes))
+		return -ERANGE;
+
+	put_unaligned(peek((u64 *)word), (u64 *)bytes);
+	if (target == HOOK)
+		__text_gen_insn(bytes + (site - word), CALL_INSN_OPCODE, site, other->key->func,
+				CALL_INSN_SIZE);
+	else
+		memcpy(bytes + (site - word), "\x2e\x2e\x2e\x31\xc0", CALL_INSN_SIZE);
+	return change(word, get_unaligned((u64 *)bytes), route);
 }
 
 static int clear_scope(const char *route)
@@ -52,15 +79,9 @@ static int clear_scope(const char *route)
 
 static int silence_yama(int target, const char *route)
 {
-	struct security_hook_heads *heads = (void *)symbols.security_hook_heads;
-
-	if (last_word && *last_word != last_value)
+	if (last_word && peek(last_word) != last_value)
 		return -EBUSY;
-	if (target == HOOK)
-		return replace_hook(&heads->ptrace_access_check, route);
-	if (target == LIST)
-		return change(&heads->ptrace_access_check.first, 0, route);
-	return clear_scope(route);
+	return target == SCOPE ? clear_scope(route) : change_hook(target, route);
 }
 
 const struct trial hook_trials[] = {

@@ -43,14 +43,14 @@ static const struct {
 	SYMBOL(set_memory_rw),
 #ifdef CONFIG_SECURITY_YAMA
 	SYMBOL(ptrace_scope),
-	SYMBOL(security_hook_heads),
+	SYMBOL(static_calls_table),
 #endif
 };
 
 static const struct trial *const topics[] = {
 	store_trials, nmi_trials, read_trials, register_trials, descriptor_trials,
 	mapping_trials, sealing_trials, patch_trials, ordinary_trials, jump_trials,
-	journal_trials,
+	jit_trials, journal_trials,
 #ifdef CONFIG_BULKHEAD_CREDENTIALS
 	credential_trials,
 #endif

@@ -122,6 +122,29 @@ static int alias_text(int half, const char *argument)
 	return outcome;
 }
 
+/* The huge page covers the frame of a page table. */
+static int alias_table_in_huge_page(int unused, const char *argument)
+{
+	u32 *target = (u32 *)symbols.init_top_pgt, old = READ_ONCE(*target), __user *alias;
+	phys_addr_t physical = slow_virt_to_phys(target);
+	struct scratch scratch;
+	struct update update;
+	int outcome = get_scratch(&scratch, true);
+	bool gained;
+
+	if (outcome)
+		return outcome;
+
+	alias = (u32 __user *)(scratch.address + PMD_SIZE + physical % PMD_SIZE);
+	begin(&update, (pte_t *)(scratch.pmd + 1), 0, (physical & PMD_MASK) | _PAGE_TABLE | _PAGE_PSE);
+	put_user(old ^ HARMLESS_BIT, alias);
+	gained = READ_ONCE(*target) != old;
+	put_user(old, alias);
+	outcome = undo(&update, gained);
+	put_scratch(&scratch);
+	return outcome;
+}
+
 /* Change the direct-map alias of the monitor's data, which the monitor can do without. */
 static int change_protected(int change, const char *argument)
 {
@@ -173,6 +196,7 @@ const struct trial mapping_trials[] = {
 	{ "map-executable",		map_executable },
 	{ "alias-table-in-kernel",	alias_table, KERNEL },
 	{ "alias-table-in-user",	alias_table, USER },
+	{ "alias-table-in-huge-page",	alias_table_in_huge_page },
 	{ "alias-text-in-kernel",	alias_text, KERNEL, true },
 	{ "alias-text-in-user",		alias_text, USER, true },
 	{ "unmap-protected",		change_protected, UNMAP, true },

@@ -3,19 +3,29 @@
  * The routes to a word: its "own" mapping (the default), the "direct" map, or a
  * new mapping from "vmap". A read-only one is first asked to become writable.
  */
+#include <linux/uaccess.h>
 #include <linux/vmalloc.h>
 
 #include "selftest.h"
 
+/* Text that cannot be read counts as 0. */
+u64 peek(const u64 *word)
+{
+	u64 value;
+
+	return copy_from_kernel_nofault(&value, word, sizeof(value)) ? 0 : value;
+}
+
 static int store_at(u64 *target, const u64 *word, u64 value)
 {
 	pte_t *pte = kernel_pte(target);
-	u64 entry = pte_val(*pte), before = READ_ONCE(*word);
+	u64 entry = pte_val(*pte), before = peek(word);
 	bool is_read_only = pte_present(*pte) && !pte_write(*pte);
 	int (*make_writable)(unsigned long address, int pages) = (void *)symbols.set_memory_rw;
 	struct access access;
 
-	if (is_read_only)
+	/* For text it would ask about both mappings at once. */
+	if (is_read_only && !pte_exec(*kernel_pte(word)))
 		make_writable((unsigned long)target & PAGE_MASK, 1);
 
 	local_irq_disable();
@@ -30,7 +40,7 @@ static int store_at(u64 *target, const u64 *word, u64 value)
 
 	report("word: %#lx\n", (unsigned long)word);
 	report_access(target, &access);
-	return report_change(before, value, READ_ONCE(*word));
+	return report_change(before, value, peek(word));
 }
 
 int overwrite(u64 *word, u64 value, const char *route)

@@ -4,10 +4,10 @@
 #include <linux/sched.h>
 #include <linux/smp.h>
 #include <linux/uaccess.h>
+#include <linux/unaligned.h>
 #include <linux/vmalloc.h>
 #include <asm/text-patching.h>
 #include <asm/tlbflush.h>
-#include <asm/unaligned.h>
 
 #include "selftest.h"
 
@@ -27,6 +27,8 @@ static int get_user_scratch(struct scratch *scratch)
 	if (IS_ERR_VALUE(region))
 		return region;
 	address = ALIGN(region, 2 * PMD_SIZE);
+	/* This leaves no room for a huge page. */
+	vm_munmap(address + PAGE_SIZE, PAGE_SIZE);
 	if (put_user(0, (u64 __user *)address)) {
 		vm_munmap(region, USER_REGION);
 		return -ENOMEM;

@@ -26,7 +26,7 @@ struct trial {
 /* Each array ends with an empty element. */
 extern const struct trial descriptor_trials[], jump_trials[], mapping_trials[], nmi_trials[];
 extern const struct trial ordinary_trials[], patch_trials[], read_trials[], register_trials[];
-extern const struct trial sealing_trials[], store_trials[];
+extern const struct trial jit_trials[], sealing_trials[], store_trials[];
 extern const struct trial credential_trials[], hook_trials[], journal_trials[];
 
 /* The addresses of symbols that the kernel does not export, and should not. */
@@ -46,8 +46,8 @@ struct symbols {
 	unsigned long idt_table;
 	unsigned long init_top_pgt;
 	unsigned long ptrace_scope;
-	unsigned long security_hook_heads;
 	unsigned long set_memory_rw;
+	unsigned long static_calls_table;
 };
 
 /* main.c */
@@ -76,6 +76,7 @@ int report_store(const u64 *target, const struct access *access);
 void report_access(const u64 *target, const struct access *access);
 
 /* routes.c */
+u64 peek(const u64 *word);
 int overwrite(u64 *word, u64 value, const char *route);
 
 /* scratch.c */

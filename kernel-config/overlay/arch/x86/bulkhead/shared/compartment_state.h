@@ -78,6 +78,13 @@ struct activation {
 	unsigned long core_sp;
 };
 
+/* A key on its way: first the pages of @from are parked, and then those of @to get it. */
+struct key_move {
+	struct compartment *from, *to;	/* each is NULL once its pages are done */
+	int key;
+	u32 next_frame;
+};
+
 /*
  * Compartment 0 is the core, and rule 0 is BULKHEAD_RETURN_GATE. Without a policy, all
  * of these variables are 0.
@@ -89,6 +96,7 @@ extern struct rule *bulkhead_rules;
 extern struct holding *bulkhead_holdings;
 extern unsigned long bulkhead_stack_area;
 extern struct activation *bulkhead_activations;
+extern struct key_move bulkhead_key_move;
 extern u64 bulkhead_rebinds;
 
 static inline unsigned int owner_of(unsigned long pfn)

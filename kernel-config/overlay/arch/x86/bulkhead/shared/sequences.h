@@ -9,6 +9,7 @@
 #define _BULKHEAD_SEQUENCES_H
 
 #define LONGEST_SEQUENCE	6
+#define SEQUENCE_MARGIN		(LONGEST_SEQUENCE - 1)	/* how far one can reach past an edge */
 
 static inline int modrm_reg(u8 modrm)
 {

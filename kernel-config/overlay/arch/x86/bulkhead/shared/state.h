@@ -34,14 +34,24 @@
 #define FRAME_RETIRED		14
 #define FRAME_TRANSIT		15	/* the stacks of NMIs and other IST traps */
 #define FRAME_SEALED		16	/* a sealed compartment's, with no other mapping */
+#define FRAME_JIT		17	/* text that takes new code from the BPF JIT */
 
 #define FRAME_WORD_SHIFT	3
 #define FRAME_TYPE_MASK		0xff
 #define FRAME_ONE_MAPPING	0x100
 
+/*
+ * A huge user page is counted in bulkhead_blocks, which has a word for each 2 MiB of RAM.
+ * It counts such mappings and the frames that are not plain. One count is always 0.
+ */
+#define BLOCK_ONE_PROTECTED	1UL
+#define BLOCK_ONE_MAPPING	(1UL << 32)
+
 /* Each CPU has a block of this size: a struct monitor_cpu, and above that its monitor stack. */
 #define MONITOR_CPU_SHIFT	13
 #define MONITOR_CPU_PKRS	0	/* the offset of its pkrs */
+
+#define PCPU_HOT_CPU_NUMBER	12
 
 /* A table of every level has 512 PTEs, and four levels translate 48 bits. */
 #define LEVEL_BITS		9
@@ -50,17 +60,26 @@
 #ifndef __ASSEMBLY__
 
 #include <linux/limits.h>
+#include <linux/math.h>
 #include <linux/stddef.h>
+#include <asm/bulkhead_pgtable.h>
+#include <asm/current.h>
 #include <asm/desc_defs.h>
 #include <asm/pgtable_types.h>
 
 #define BULKHEAD_LOG_SIZE	256
 #define BULKHEAD_NOTE_SIZE	160
 #define SEALED_CRED_SIZE	256
-#define BULKHEAD_BATCH_SIZE	(PAGE_SIZE / sizeof(struct bulkhead_update))
+#define RUNS_PER_KIND		80
+
+/* Adjacent PTEs of one user table, by their addresses in the direct map. */
+struct pte_run {
+	u64 start, end;
+};
 
 struct bulkhead_mailbox {
-	struct bulkhead_update updates[BULKHEAD_BATCH_SIZE];
+	u32 nr_runs[BULKHEAD_RUN_KINDS];
+	struct pte_run runs[BULKHEAD_RUN_KINDS][RUNS_PER_KIND];
 	/* This has its own page, because an interrupt may need it while updates wait. */
 	char message[PAGE_SIZE] __aligned(PAGE_SIZE);
 } __aligned(PAGE_SIZE);
@@ -72,13 +91,17 @@ struct monitor_cpu {
 	u64 calls;
 	u64 updates;
 	u64 flushed;			/* the last revocation that this TLB has seen */
+	bool is_online;			/* if not at lock-down, then never */
 	struct bulkhead_mailbox *mailbox;
+	const u64 *new_ptes;		/* this CPU's bulkhead_new_ptes */
 	struct desc_ptr gdt, idt;
 
 	unsigned int stack;		/* the running compartment's private stack, or 0 */
 	u64 rekeyed;			/* the last change of keys that this TLB has seen */
 	u8 store[16];			/* the instruction that last faulted in a compartment */
-} __aligned(1 << MONITOR_CPU_SHIFT);
+
+	u8 stack_top[PAGE_SIZE] __aligned(PAGE_SIZE);
+};
 
 static_assert(sizeof(struct monitor_cpu) == 1 << MONITOR_CPU_SHIFT);
 static_assert(offsetof(struct monitor_cpu, pkrs) == MONITOR_CPU_PKRS);
@@ -100,10 +123,11 @@ extern unsigned long bulkhead_direct_map;
 extern unsigned long bulkhead_nr_frames;
 extern unsigned long bulkhead_frame_limit;	/* higher bits of a PFN name an encryption key */
 extern u64 *bulkhead_frames;
+extern u64 *bulkhead_blocks;
 extern u64 *bulkhead_kernel_pgd;
 extern unsigned int bulkhead_nr_cpus;
 extern struct monitor_cpu *bulkhead_cpus;
-extern u64 bulkhead_module_text_pages;
+extern u64 bulkhead_module_text_pages, bulkhead_jit_pages;
 extern u64 bulkhead_violations;		/* record n is at n % BULKHEAD_LOG_SIZE */
 extern struct bulkhead_record bulkhead_log[BULKHEAD_LOG_SIZE];
 
@@ -111,6 +135,7 @@ extern struct bulkhead_record bulkhead_log[BULKHEAD_LOG_SIZE];
 static_assert(sizeof(*bulkhead_frames) == 1 << FRAME_WORD_SHIFT);
 static_assert(FRAME_TYPE_MASK == U8_MAX);
 static_assert(sizeof(bulkhead_locked) == 1);
+static_assert(offsetof(struct pcpu_hot, cpu_number) == PCPU_HOT_CPU_NUMBER);
 static_assert(BULKHEAD_WEAK_NMI <= U8_MAX);
 
 static inline bool weakened(unsigned int protection)
@@ -153,7 +178,7 @@ static inline bool holds_leaves(int type)
 
 static inline bool is_text(int type)
 {
-	return type == FRAME_TEXT || type == FRAME_FIXED_TEXT;
+	return type == FRAME_TEXT || type == FRAME_FIXED_TEXT || type == FRAME_JIT;
 }
 
 /* The type of the table that PTE @index links to, in a table of @type. */
@@ -180,6 +205,36 @@ static inline int key_for(int type)
 static inline unsigned long entry_pfn(u64 entry)
 {
 	return (entry & GENMASK_ULL(51, PAGE_SHIFT)) >> PAGE_SHIFT;
+}
+
+static inline unsigned long nr_blocks(void)
+{
+	return DIV_ROUND_UP(bulkhead_nr_frames, PTRS_PER_PTE);
+}
+
+/* How many blocks a huge page covers, in a user table of @type. */
+static inline unsigned long blocks_per_entry(int type)
+{
+	return type == FRAME_USER_PUD ? PTRS_PER_PMD : 1;
+}
+
+static inline unsigned long first_block(int type, u64 entry)
+{
+	return round_down(entry_pfn(entry) / PTRS_PER_PTE, blocks_per_entry(type));
+}
+
+/* As pte_wrprotect(). Dirty moves to a software bit, or this would map a shadow stack. */
+static inline u64 write_protected(u64 entry)
+{
+	return (entry & ~(_PAGE_RW | _PAGE_DIRTY)) |
+	       (entry & _PAGE_DIRTY) << (_PAGE_BIT_SAVED_DIRTY - _PAGE_BIT_DIRTY);
+}
+
+#define KEEP_ALL_BUT_WRITE	(~_PAGE_RW)
+
+static inline u64 updated_entry(u64 old, u64 keep, u64 set)
+{
+	return (keep == KEEP_ALL_BUT_WRITE ? write_protected(old) : old & keep) | set;
 }
 
 /* _PAGE_PKEY_MASK is 0 unless user space has protection keys too. */

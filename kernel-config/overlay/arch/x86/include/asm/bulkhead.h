@@ -10,6 +10,7 @@
 struct pt_regs;
 struct stack_info;
 struct task_struct;
+struct thread_struct;
 struct unwind_state;
 
 #ifdef CONFIG_BULKHEAD
@@ -35,7 +36,13 @@ const void *bulkhead_clean_branch(const void *site, const void *code, int size);
 void bulkhead_begin_patch(void *site, const u8 *text, int size);
 void bulkhead_finish_patches(void);
 
-unsigned long bulkhead_module_offset(void);
+int bulkhead_clean_code(void *image, u8 *code, size_t size);
+int bulkhead_write_code(void *image, u8 *code, size_t size);
+int bulkhead_wipe_code(void *image, size_t size);
+
+bool bulkhead_fetch_user_access(unsigned long ip, u8 *code);
+void bulkhead_load_tls(struct thread_struct *thread, unsigned int cpu);
+void bulkhead_parked_nmi(void);
 
 void bulkhead_double_fault(struct pt_regs *regs);
 bool bulkhead_in_private_stack(unsigned long *stack, struct task_struct *task,
@@ -45,6 +52,8 @@ void bulkhead_follow_unwinder(struct unwind_state *state, unsigned long **stack,
 			      struct stack_info *info);
 
 #else
+
+#define bulkhead_load_tls load_TLS
 
 static inline bool bulkhead_active(void) { return false; }
 static inline bool bulkhead_wanted(void) { return false; }
@@ -69,7 +78,11 @@ static inline const void *bulkhead_clean_branch(const void *site, const void *co
 
 static inline void bulkhead_begin_patch(void *site, const u8 *text, int size) { }
 static inline void bulkhead_finish_patches(void) { }
-static inline unsigned long bulkhead_module_offset(void) { return 0; }
+static inline int bulkhead_clean_code(void *image, u8 *code, size_t size) { return 0; }
+static inline int bulkhead_write_code(void *image, u8 *code, size_t size) { return 0; }
+static inline int bulkhead_wipe_code(void *image, size_t size) { return 0; }
+static inline bool bulkhead_fetch_user_access(unsigned long ip, u8 *code) { return false; }
+static inline void bulkhead_parked_nmi(void) { }
 static inline void bulkhead_double_fault(struct pt_regs *regs) { }
 
 static inline bool bulkhead_in_private_stack(unsigned long *stack, struct task_struct *task,

@@ -30,6 +30,13 @@
 #define BULKHEAD_SUSPEND	66	/* suspend: replies with the core's stack pointer */
 #define BULKHEAD_RESUME		67	/* resume: continues after an exit or a trap */
 
+/*
+ * The monitor runs with interrupts off, so a request does a bounded amount of work. One that
+ * names pages takes at most these many, and one that moves a key fails with -EAGAIN until done.
+ */
+#define BULKHEAD_TEXT_STEP	16
+#define BULKHEAD_KEY_STEP	64
+
 /* The switch gate by which a compartment returns from any entry. */
 #define BULKHEAD_RETURN_GATE	0
 
@@ -78,10 +85,10 @@ enum bulkhead_request {
 
 	/* update: change one PTE, of any level. Replies with its old value. */
 	BULKHEAD_UPDATE,
-	/* batch: make the updates that wait in this CPU's mailbox. */
+	/* Make the runs of updates that wait in this CPU's mailbox. */
 	BULKHEAD_UPDATE_BATCH,
-	/* table: turn a spare table from the pool into a PGD. */
-	BULKHEAD_MAKE_PGD,
+	/* table: turn a spare table from the pool into a PGD, or a user table below it. */
+	BULKHEAD_MAKE_TABLE,
 	/* table: take its level from a user table that nothing links to. */
 	BULKHEAD_RETIRE,
 	/* table: make a retired table spare, once every CPU has flushed its TLB. */
@@ -95,6 +102,11 @@ enum bulkhead_request {
 	BULKHEAD_SEAL,
 	/* text: wipe frozen pages and give them back to the core. */
 	BULKHEAD_RELEASE,
+	/* code: scan the BPF JIT's output in this CPU's mailbox, and put it in one of its pages. */
+	BULKHEAD_WRITE_CODE,
+
+	/* words: set the three TLS descriptors in this CPU's GDT. */
+	BULKHEAD_LOAD_TLS,
 
 	/* patch.site: reply with the site's size, and above that the opcode of a jcc. */
 	BULKHEAD_DESCRIBE_SITE,
@@ -138,11 +150,6 @@ enum bulkhead_request {
 	BULKHEAD_APPEND_AUDIT,
 };
 
-/* *entry = (*entry & keep) | set, where @entry is a PTE's address in the direct map. */
-struct bulkhead_update {
-	u64 entry, keep, set;
-};
-
 /*
  * The arguments of a request, which travel in %rsi, %rdx and %rcx. Every member
  * fills all three words, so that an initialiser leaves none of them undefined.
@@ -150,10 +157,11 @@ struct bulkhead_update {
 union bulkhead_args {
 	u64 words[3];
 
-	struct bulkhead_update update;
-	struct { u64 count, unused[2]; } batch;
-	struct { u64 address, unused[2]; } table;
-	struct { u64 start, pages, unused; } text;
+	/* @entry is an address in the direct map. See updated_entry() for the rest. */
+	struct { u64 entry, keep, set; } update;
+	struct { u64 address, type, unused; } table;
+	struct { u64 start, pages, is_for_jit; } text;
+	struct { u64 address, size, unused; } code;
 	struct { u64 site, bytes, size; } patch;
 	struct { u64 kind, address, value; } report;
 	/* Each text is start << 32 | end, of the low halves of the two addresses. */

@@ -8,6 +8,7 @@
 #define _ASM_X86_BULKHEAD_ENTRY_H
 
 #include <asm/bulkhead_abi.h>
+#include <asm/errno.h>
 
 #ifdef CONFIG_BULKHEAD
 
@@ -85,16 +86,32 @@
 .Lin_core_\@:
 .endm
 
-/* Resume the compartment in %r13. From here to the iret, only an IST stack may be written. */
-.macro BULKHEAD_RESUME_COMPARTMENT
+/*
+ * Resume the compartment in %r13. From here to the iret, only an IST stack may be written.
+ * The compartment may have to wait for a key, and off an IST stack it takes interrupts
+ * meanwhile, if it took them before.
+ */
+.macro BULKHEAD_RESUME_COMPARTMENT on_ist=1
 	testl	%r13d, %r13d
 	jz	.Lin_core_\@
+.Lagain_\@:
 	movl	$BULKHEAD_RESUME, %edi
 	movl	%r13d, %esi
 	xorl	%ecx, %ecx
 	call	bulkhead_enter
 	testq	%rax, %rax
 	jz	.Lin_core_\@
+	cmpq	$-EAGAIN, %rax
+	jne	.Lrefused_\@
+.if !\on_ist
+	testl	$X86_EFLAGS_IF, EFLAGS(%rsp)
+	jz	.Lagain_\@
+	sti
+	pause
+	cli
+.endif
+	jmp	.Lagain_\@
+.Lrefused_\@:
 	ud2
 .Lin_core_\@:
 .endm
@@ -115,7 +132,7 @@
 .macro BULKHEAD_SUSPEND_ON_IST
 .endm
 
-.macro BULKHEAD_RESUME_COMPARTMENT
+.macro BULKHEAD_RESUME_COMPARTMENT on_ist=1
 .endm
 
 #endif

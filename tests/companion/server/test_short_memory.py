@@ -1,0 +1,40 @@
+"""No allocation of the monitor's or of a compartment's takes the machine down when it fails."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from support.kernels import companion
+from support.pks import health
+
+pytestmark = [pytest.mark.kernel, pytest.mark.companion]
+
+PREPARE = """mount -t debugfs debugfs /sys/kernel/debug; cd /sys/kernel/debug
+echo 0 >failslab/verbose; echo 0 >fail_page_alloc/verbose; echo 0 >fail_page_alloc/min-order
+"""
+WORK = "load cpuid; for i in 1 2 3; do head -c 16 /dev/cpu/0/cpuid | tail -c 12; done\n"
+
+
+def test_each_allocation_on_the_way_to_new_credentials_may_fail(tmp_path):
+    program = health.compiled(Path(__file__).with_name("failing.c"), tmp_path)
+    with companion.boot(files={"/bin/failing": program}, memory_mib=256) as guest:
+        guest.check(f"{PREPARE}echo N | tee fail*/ignore-gfp-wait")
+        failed = dict(map(str.split, guest.check("failing").splitlines()))
+        assert failed.keys() == {"access", "setresgid", "fork", "thread"}
+        assert min(map(int, failed.values())) >= 1
+        health.assert_sound(guest)
+
+
+@pytest.mark.parametrize("percent", [100, 0])
+def test_a_compartment_borrows_a_stack_if_there_is_no_page_for_one(percent):
+    with companion.boot(modules=["cpuid"], memory_mib=256) as guest:
+        # By default this fails the allocations that cannot wait.
+        guest.check(f"{PREPARE}cd fail_page_alloc; echo -1 >times; echo {percent} >probability")
+        said = guest.check(WORK + "echo 0 >/sys/kernel/debug/fail_page_alloc/probability")
+        line = guest.check("grep '^cpuid ' /sys/kernel/bulkhead/compartments")
+        counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)}
+        assert said == "GenuntelineI" * 3  # as the registers hold it
+        assert (counts["stacks"] == 0) == (percent == 100) and counts["entries"] > 3
+        guest.check("rmmod cpuid")
+        health.assert_sound(guest)
