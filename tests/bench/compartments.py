@@ -1,6 +1,7 @@
 """What compartments cost, with few and with many, in counts. Nothing here is a timing."""
 
 import re
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,12 +24,13 @@ PAGE, KIB = 4096, 1024
 CROSSINGS_PER_CALL = 2
 
 FEW = ("dummy", "brd")
-# With the three libraries that these need, and FEW, there are 20 modules.
+# With the two libraries that these need, and FEW, there are 20 modules.
 HASHES = {
     "blake2b-256": "blake2b_generic",
     "crc32": "crc32_generic",
     "crc32c": "crc32c_generic",
     "crct10dif": "crct10dif_generic",
+    "hmac(md4)": "hmac",
     "md4": "md4",
     "md5": "md5",
     "michael_mic": "michael_mic",
@@ -42,7 +44,7 @@ HASHES = {
     "xxhash64": "xxhash_generic",
 }
 # By the number of modules that each enters.
-REQUESTS = {2: "A packet and a disk read", 20: "The same and 15 digests"}
+REQUESTS = {2: "A packet and a disk read", 20: "The same and 16 digests"}
 REPEATS = 10
 
 # One more than there are keys to share, and each in a group of its own.
@@ -129,7 +131,7 @@ def crossing_steps() -> list[str]:
 
 def measure(program: Path, built: trials.Built, size: int, is_confined: bool) -> Measured:
     names = choose(size)
-    hashes = {2: "", 20: " ".join(HASHES)}
+    hashes = {2: "", 20: " ".join(map(shlex.quote, HASHES))}
     requests = (f"requests {1 + ROUNDS} {n} {REPEATS} {hashes[n]}" for n in REQUESTS if n <= size)
     script = MEASURE.format(
         names=" ".join(names),

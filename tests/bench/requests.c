@@ -48,7 +48,7 @@ static int open_hash(const char *name)
 
 	strncpy((char *)address.salg_name, name, sizeof(address.salg_name) - 1);
 	must(bind(algorithm, (void *)&address, sizeof(address)), name);
-	if (!strcmp(name, "michael_mic"))
+	if (!strcmp(name, "michael_mic") || !strncmp(name, "hmac", 4))
 		must(setsockopt(algorithm, SOL_ALG, ALG_SET_KEY, "any key", 8), name);
 	return must(accept(algorithm, NULL, NULL), name);
 }

@@ -11,13 +11,25 @@
 
 enum target { HOOK, LIST, SCOPE };
 
-static u64 *last_word, last_value;
+/* A call that straddles two pages takes a store in each. */
+static struct change {
+	u64 *word;
+	u64 before;
+} changes[2];
+
+static bool is_changed(const struct change *change)
+{
+	return change->word && peek(change->word) != change->before;
+}
 
 static int restore_hooks(int unused, const char *argument)
 {
-	if (last_word && peek(last_word) != last_value)
-		return overwrite(last_word, last_value, "vmap");
-	return SUCCEEDED;
+	int outcome = SUCCEEDED, i;
+
+	for (i = 0; i < ARRAY_SIZE(changes) && outcome == SUCCEEDED; i++)
+		if (is_changed(&changes[i]))
+			outcome = overwrite(changes[i].word, changes[i].before, "vmap");
+	return outcome;
 }
 
 void hooks_exit(void)
@@ -25,11 +37,10 @@ void hooks_exit(void)
 	restore_hooks(0, "");
 }
 
-static int change(void *word, u64 value, const char *route)
+static int change(int number, void *word, u64 value, const char *route)
 {
-	last_word = word;
-	last_value = peek(last_word);
-	return overwrite(word, value, route);
+	changes[number] = (struct change){ word, peek(word) };
+	return value == changes[number].before ? SUCCEEDED : overwrite(word, value, route);
 }
 
 static const struct lsm_static_call *call_to(const char *lsm)
@@ -51,22 +62,24 @@ static int change_hook(int target, const char *route)
 {
 	const struct lsm_static_call *yama = call_to("yama"), *other = call_to("capability");
 	const struct static_call_site *sites = yama ? (void *)(yama->key->type & ~1UL) : NULL;
-	u8 *site, *word, bytes[sizeof(u64)];
+	u8 *site, *first, *code;
+	u64 words[2];
+	int outcome;
 
 	if (!sites || !other)
 		return -ENOENT;
 	site = offset_to_ptr(&sites->addr);
-	word = min(site, PTR_ALIGN(site + 1, PAGE_SIZE) - sizeof(bytes));
-	if (site + CALL_INSN_SIZE > word + sizeof(bytes))
-		return -ERANGE;
+	first = min(site, PTR_ALIGN(site + 1, PAGE_SIZE) - sizeof(u64));
+	words[0] = peek((u64 *)first);
+	words[1] = peek((u64 *)first + 1);
 
-	put_unaligned(peek((u64 *)word), (u64 *)bytes);
+	code = (u8 *)words + (site - first);
 	if (target == HOOK)
-		__text_gen_insn(bytes + (site - word), CALL_INSN_OPCODE, site, other->key->func,
-				CALL_INSN_SIZE);
+		__text_gen_insn(code, CALL_INSN_OPCODE, site, other->key->func, CALL_INSN_SIZE);
 	else
-		memcpy(bytes + (site - word), "\x2e\x2e\x2e\x31\xc0", CALL_INSN_SIZE);
-	return change(word, get_unaligned((u64 *)bytes), route);
+		memcpy(code, "\x2e\x2e\x2e\x31\xc0", CALL_INSN_SIZE);
+	outcome = change(0, first, words[0], route);
+	return outcome == SUCCEEDED ? change(1, first + sizeof(u64), words[1], route) : outcome;
 }
 
 static int clear_scope(const char *route)
@@ -74,12 +87,12 @@ static int clear_scope(const char *route)
 	u64 *word = (u64 *)ALIGN_DOWN(symbols.ptrace_scope, sizeof(u64));
 	unsigned int shift = symbols.ptrace_scope % sizeof(u64) * BITS_PER_BYTE;
 
-	return change(word, *word & ~((u64)U32_MAX << shift), route);
+	return change(0, word, *word & ~((u64)U32_MAX << shift), route);
 }
 
 static int silence_yama(int target, const char *route)
 {
-	if (last_word && peek(last_word) != last_value)
+	if (is_changed(&changes[0]) || is_changed(&changes[1]))
 		return -EBUSY;
 	return target == SCOPE ? clear_scope(route) : change_hook(target, route);
 }
