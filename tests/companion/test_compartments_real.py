@@ -139,9 +139,11 @@ def settled(measure):
 
 
 def memory_kib(guest) -> dict[str, int]:
-    """In use. Free pages on the CPUs' own lists do not count in MemFree."""
+    """In use, so without the empty slabs and the free pages that each CPU keeps at hand."""
     text = guest.check(
-        "sleep 2; echo 3 >/proc/sys/vm/drop_caches; cat /proc/meminfo /proc/zoneinfo"
+        "sleep 2; echo 3 >/proc/sys/vm/drop_caches\n"
+        "for cache in /sys/kernel/slab/*; do echo 1 >$cache/shrink; done\n"
+        "cat /proc/meminfo /proc/zoneinfo"
     )
     info = {name: int(kib) for name, kib in re.findall(r"^(\w+): +(\d+) kB", text, re.MULTILINE)}
     on_lists = 4 * sum(map(int, re.findall(r"count: +(\d+)", text)))
