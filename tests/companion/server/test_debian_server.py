@@ -18,6 +18,8 @@ from support.system import server
 pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 
 PACKAGE_SCRIPT = CHECKOUT / "kernel-config/package.sh"
+# At once, systemd might kill the shell before it has answered.
+SOON = "(sleep 3; systemctl --no-block {}) >/dev/null 2>&1 &"
 TRACKING = """nft add rule inet filter input ct state established,related accept
 nft add rule inet filter input tcp dport 80 ct state new counter accept
 """
@@ -91,12 +93,12 @@ def test_a_server_boots_serves_reboots_and_powers_off(make_package, policies, tm
         health.assert_no_sequence_outside_monitor(guest, image)
         health.assert_sound(guest)
 
-        guest.check("systemctl --no-block reboot")
+        guest.check(SOON.format("reboot"))
         guest.wait_for_init(server.PATIENCE)
         assert_running(guest, machine, release, policies)
         health.assert_sound(guest)
 
-        guest.check("systemctl --no-block poweroff")
+        guest.check(SOON.format("poweroff"))
         with pytest.raises(LostGuest, match="the guest stopped"):
             guest.wait_for_init(server.PATIENCE)
         console = guest.console()
