@@ -86,6 +86,13 @@ def test_what_is_executable_is_searched_and_nothing_else(audit, options):
     assert result.exit_status() == 1
 
 
+def test_the_operand_of_a_far_jump_does_not_decide_what_follows_it(audit):
+    """As in pvh_start_xen, after a KASLR slide of 0x24c00000."""
+    far_jump, operands = "ea a708c025 0800", "b9 010100c0 b8 40031103 31d2"
+    machine = MadeUpMachine(bytes.fromhex(far_jump + operands) + WRMSR + RET)
+    assert found(audit(machine)) == [("vmlinux", "first+0x13", "intended")]
+
+
 def test_a_sequence_may_run_from_one_module_into_the_next(audit):
     machine = MadeUpMachine(GATE)
     machine.add_module("one", MODULE_AREA, b"\x90" * (PAGE - 1) + WRMSR[:1])

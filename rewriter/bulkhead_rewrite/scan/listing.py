@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 from iced_x86 import Decoder, FlowControl, Instruction, OpKind
 
-from ..base.cells import Addresses, unsigned
+from ..base.cells import Addresses, signed, unsigned
 from ..base.x86 import LONGEST_INSTRUCTION, traps
 from ..load.binary import Binary, Region
 from ..load.tables import Tables
@@ -18,6 +18,7 @@ from ..load.tables.alternatives import Alternatives
 _RESYNC = traps(LONGEST_INSTRUCTION + 1)
 _ENDS_FLOW = (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.RETURN)
 _PREFIXES = bytes.fromhex("f0f2f32e363e2664656667") + bytes(range(0x40, 0x50))
+_FAR_JUMP, _FAR_JUMP_SIZE = b"\xea", 7
 # -fsanitize=function puts this signature and a type hash before each function.
 _SANITIZER_SIGNATURE, SANITIZER_PREFIX_SIZE = bytes.fromhex("feca05c1"), 8
 
@@ -125,8 +126,24 @@ class Listing:
 
     def _decode(self, start: int, end: int) -> Block:
         instructions = list(Decoder(64, self.binary.read(start, end - start), ip=unsigned(start)))
+        if self.binary.is_image and not all(instructions):
+            instructions = self._past_far_jump(instructions, end)
         starts = list(accumulate(map(len, instructions), initial=start))[:-1]
         if instructions[-1].is_invalid:  # it may only be cut short
             code = self.binary.read(starts[-1], LONGEST_INSTRUCTION)
             instructions[-1] = Decoder(64, code, ip=unsigned(starts[-1])).decode()
         return Block(start, end, instructions, starts)
+
+    def _past_far_jump(self, instructions: list[Instruction], end: int) -> list[Instruction]:
+        """Step over the jump by which 32-bit start-up code enters long mode.
+
+        It is invalid in 64-bit code. KASLR changes its operand, which would otherwise be decoded,
+        and so decide where the next instructions seem to start.
+        """
+        index, jump = next(each for each in enumerate(instructions) if each[1].is_invalid)
+        at = signed(jump.ip)
+        if self.binary.read(at, 1) != _FAR_JUMP or at + _FAR_JUMP_SIZE > end:
+            return instructions
+        jump.len, at = _FAR_JUMP_SIZE, at + _FAR_JUMP_SIZE
+        rest = Decoder(64, self.binary.read(at, end - at), ip=unsigned(at))
+        return [*instructions[: index + 1], *rest]
