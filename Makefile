@@ -15,7 +15,7 @@ SHELL_SCRIPTS := .ci/run scripts/build-deb scripts/checkpatch scripts/install-pa
 	packaging/debian/postinst packaging/debian/prerm \
 	$(shell find rewriter verify tests kernel-config -name '*.sh')
 
-.PHONY: test test-in quick accept survey bench lint demo deb kernel kernel-deb policies setup clean
+.PHONY: test test-in quick accept survey bench lint demo deb kernel kernel-deb setup clean
 
 test: lint
 	$(PYTEST) -m "not accept$(LEFT_OUT)"
@@ -56,17 +56,12 @@ deb: build/packages-installed-for-deb
 kernel: setup
 	kernel-config/build.sh build/kernel
 
-# A package for production, of the server configuration or of the one in CONFIG. It confines the
-# modules that have a policy in the directory POLICIES. See docs/companion/kernel.md.
+# A package for production, of the server configuration or of the one in CONFIG. With CONFINE=1 it
+# confines the modules. POLICIES is a directory of stored policies. See docs/companion/server.md.
 kernel-deb: setup
 	kernel-config/build.sh $(if $(CONFIG),--config "$(CONFIG)",--server) \
-		$(if $(POLICIES),--policies "$(POLICIES)") build/kernel-server
+		$(if $(CONFINE),--confine) $(if $(POLICIES),--policies "$(POLICIES)") build/kernel-server
 	kernel-config/package.sh build/kernel-server dist
-
-# Add to kernel-config/policies what the workloads need, or those named in ONLY.
-policies: kernel
-	kernel-config/workloads/learn.sh build/kernel $(ONLY)
-	kernel-config/build.sh build/kernel
 
 # Tests start the program thousands of times, and Python may have been told to cache nothing.
 setup: .venv/installed build/debian/linux-source-6.12.done

@@ -2,17 +2,19 @@
 # build.sh [OPTION...] DIR [CONFIG_NAME...]: build the companion kernel.
 # Run again, it redoes only what changed.
 #
-#   DIR/bzImage, DIR/vmlinux, DIR/lib/modules/VERSION/   rewritten; confined, if in policies/
+#   DIR/bzImage, DIR/vmlinux, DIR/lib/modules/VERSION/   rewritten, and the modules confined
 #   DIR/unrewritten/vmlinux, DIR/unrewritten/modules/    as they were linked, with BTF for DWARF
-#   DIR/policies/                                        policies/, bound to these modules
+#   DIR/policies/                                        the policies of the confined modules
 #   DIR/policy                                           for /etc/bulkhead/policy in the initramfs
 #
-# By default the configuration is config/server/ with config/testing/, and the modules that have a
-# policy in policies/ are confined.
+# By default the configuration is config/server/ with config/testing/, and every module that
+# config/unconfined does not name is confined, with the action kill.
 #
 #   --server          leave out config/testing/, and confine no module
 #   --config FILE     start from this .config, list what has to be off, and confine no module
-#   --policies DIR    confine the modules that have a policy there
+#   --confine         confine those modules, each with the action that its coverage supports
+#   --policies DIR    confine the modules that have a stored policy there, by those rules alone;
+#                     with --confine, add those rules to the derived ones
 #   --configure-only  stop once DIR/objects/.config is written
 #   --stock           apply no patch, which makes the same kernel without the monitor
 #
@@ -28,12 +30,13 @@ fail() {
 
 here=$(dirname "$(realpath "$0")")
 checkout=$(dirname "$here")
-usage="usage: $0 [--server | --config FILE] [--policies DIR] [--configure-only] [--stock] DIR [CONFIG_NAME...]"
-profile=testing own_config='' policies='' configure_only='' stock=''
+usage="usage: $0 [--server | --config FILE] [--confine] [--policies DIR] [--configure-only] [--stock] DIR [CONFIG_NAME...]"
+profile=testing own_config='' confine='' policies='' configure_only='' stock=''
 while [ $# -gt 0 ]; do
 	case $1 in
 	--server) profile=server ;;
 	--configure-only) configure_only=y ;;
+	--confine) confine=y ;;
 	--stock) stock=y ;;
 	--config)
 		[ -f "${2-}" ] || fail "${2-}: not a file; give --config a kernel's .config"
@@ -51,7 +54,8 @@ while [ $# -gt 0 ]; do
 	shift
 done
 [ -n "${1-}" ] || fail "$usage"
-[ $profile != testing ] || policies=${policies:-$here/policies}
+action=
+[ $profile != testing ] || [ -n "$confine$policies" ] || confine=y action=kill
 out=$(realpath -m -- "$1")
 source=$out/source
 objects=$out/objects
@@ -217,7 +221,8 @@ contents_of() {
 compile() {
 	# Kbuild does not know what the rewriter is made of. Policies have no bearing on vmlinux.
 	inputs="$rewriter $(contents_of rewriter patterns gate-stubs \
-		\( -name policy -o -name confine -o -name imports.toml -o -name objects.toml \) -prune -o)"
+		\( -name policy -o -name 'confin*' -o -name imports.toml -o -name objects.toml \
+		-o -name interfaces.toml -o -name types.toml \) -prune -o)"
 	if [ -z "$stock" ] && ! is_current rewriter "$inputs"; then
 		rm -f "$objects/vmlinux"
 		finished rewriter "$inputs"
@@ -257,11 +262,23 @@ have_outputs() {
 	done
 }
 
+# DWARF stays in the build tree. It would make each image ten times as large.
+publish_kernel() {
+	cp "$objects/arch/x86/boot/bzImage" "$new"
+	strip --strip-debug -o "$new/vmlinux" "$objects/vmlinux.rewritten"
+	strip --strip-debug -o "$new/unrewritten/vmlinux" "$objects/vmlinux.unrewritten"
+	if grep -q '^CONFIG_DEBUG_INFO_BTF=y' "$objects/.config"; then
+		objcopy -O binary --only-section=.BTF "$new/vmlinux" "$new/unrewritten/modules/vmlinux.btf"
+	fi
+}
+
 # Make all outputs under another name, so that nothing is left to fail once the first is replaced.
 publish() {
 	inputs=$(cd "$objects" && {
 		cat "$out/rewriter.sum"
 		contents_of rewriter patterns
+		echo "$confine $action"
+		cat "$here/config/unconfined"
 		[ ! -d "$policies" ] || contents_of "$policies"
 		built_modules | xargs cksum arch/x86/boot/bzImage vmlinux "$source/scripts/Makefile.modinst"
 	} | cksum)
@@ -274,8 +291,15 @@ publish() {
 	describe
 	built_modules | sed 'p; s/\.ko$/.btf/' |
 		(cd "$out/described" && xargs -r cp --parents -t "$new/unrewritten/modules")
+	publish_kernel
 	bound=
-	if [ -d "$policies" ] && [ -n "$(find "$policies" -name '*.policy')" ]; then
+	[ -z "$policies" ] || [ -n "$(find "$policies" -name '*.policy')" ] || policies=
+	if [ -n "$confine" ]; then
+		bound=$new/policies
+		"$rewriter" policy generate "$new/unrewritten/modules" -o "$bound" --kernel "$new/vmlinux" \
+			--exclude "$(sed '/^#/d' "$here/config/unconfined" | xargs | tr ' ' ,)" \
+			${policies:+--from "$policies"} ${action:+--action $action} >"$out/actions"
+	elif [ -n "$policies" ]; then
 		bound=$new/policies
 		"$rewriter" policy generate "$new/unrewritten/modules" -o "$bound" \
 			--from "$policies" --only-stored >/dev/null
@@ -289,9 +313,6 @@ publish() {
 	else
 		echo "bulkhead-policy 1" >"$new/policy"
 	fi
-	cp "$objects/arch/x86/boot/bzImage" "$new"
-	cp "$objects/vmlinux.rewritten" "$new/vmlinux"
-	cp "$objects/vmlinux.unrewritten" "$new/unrewritten/vmlinux"
 
 	trap '' HUP INT TERM
 	for output in $outputs; do

@@ -37,6 +37,7 @@ IMPORTED_AHEAD = (
 SIGNED = "rewrite a.ko --dry-run"
 LEARN = "policy learn bound --linked linked"
 TRIAL = f"{LEARN} --kernel bzImage --modules confined --policy policy --workload work.sh"
+CONFINE = "confine linked --kernel bzImage -o new"
 HOOK = f"run-hook dkms --script root/{script_of('dkms')}"
 
 
@@ -82,11 +83,24 @@ READ = {
         "--modules": "boot-test bzImage --modules @",
         "--policy": "boot-test bzImage --policy @",
         "--patterns": "boot-test bzImage --patterns @",
+        "--workload": "boot-test bzImage --workload @",
+        "--program": "boot-test bzImage --program @",
+        "--file": "boot-test bzImage --file /copy=@",
+    },
+    "confine": {
+        "inputs": "confine @ --kernel bzImage -o new",
+        "--kernel": f"{CONFINE} --kernel @",
+        "--from": f"{CONFINE} --from @",
+        "--with": f"{CONFINE} --modules confined --with @",
+        "--modules": f"{CONFINE} --with bound --modules @",
+        "--sign-key": f"{CONFINE} --sign-key @ --sign-cert certificate.pem",
+        "--sign-cert": f"{CONFINE} --sign-key key.pem --sign-cert @",
     },
     "log": {"file": "log @"},
     "policy generate": {
         "modules": "policy generate @ -o new",
         "--from": "policy generate linked -o new --from @",
+        "--kernel": "policy generate linked -o new --kernel @",
         "--vmlinux-btf": "policy generate linked -o new --vmlinux-btf @",
     },
     "policy learn": {
@@ -104,6 +118,7 @@ READ = {
     "policy check": {
         "policies": "policy check @ --linked linked",
         "--linked": "policy check bound --linked @",
+        "--kernel": "policy check bound --linked linked --kernel @",
         "--vmlinux-btf": "policy check bound --linked linked --vmlinux-btf @",
     },
     "policy graph": {"policies": "policy graph @"},
@@ -121,6 +136,7 @@ WRITTEN = {
         "--report": "rewrite a.ko --dry-run --report @",
         "--cache": "rewrite a.ko --cache @",
     },
+    "confine": {"--output": f"{CONFINE} -o @"},
     "policy generate": {"--output": "policy generate linked -o @"},
     "policy learn": {"--save-log": f"{TRIAL} --save-log @"},
     "policy graph": {"--output": "policy graph bound -o @"},
@@ -131,7 +147,7 @@ WRITTEN = {
 NO_FILE = {
     *("--only", "--profile", "--fail-on", "--jobs", "--exclude", "--sign-hash", "--sign-command"),
     *("--load", "--cpu", "--append", "--memory", "--boots", "--timeout", "--expect", "--whole"),
-    *("place", "tables", "--script"),
+    *("place", "tables", "--script", "--device", "--drive", "--netdev"),
 }
 STORED = {
     ("install-hook", name)
@@ -149,7 +165,11 @@ HAZARDS = {
     "tree with a bomb": "./with-bomb",
 }
 # A guest is given these as they are, so they are never unpacked.
-HARMLESS = {("policy learn", option, "bomb") for option in ("--file", "--program")}
+HARMLESS = {
+    (command, option, "bomb")
+    for command in ("policy learn", "boot-test")
+    for option in ("--file", "--program")
+}
 
 
 def arguments_of_parsers() -> set[tuple[str, str]]:

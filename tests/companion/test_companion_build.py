@@ -44,14 +44,16 @@ modules_install:
 \techo install >>$(STEPS)
 \tmkdir -p $(MODLIB)
 \tcp $(O)/a.ko $(MODLIB)
-\ttest -z "$(BULKHEAD_POLICY)" || echo confine >>$(STEPS)
+\ttest -z "$(BULKHEAD_POLICY)" || touch $(MODLIB)/confined
 \ttest -z "$(BREAK_INSTALL)"
 \ttouch $(MODLIB)/modules.dep
 """
 REWRITER = """\
 #!/bin/sh
 case "$1 $2" in
-"policy generate") echo bind >>$STEPS && cp "$7"/* "$5" ;;
+"policy generate")
+	[ "$6" != --kernel ] || { echo "$*" >"$5/derived"; exit; }
+	echo bind >>$STEPS && cp "$7"/* "$5" ;;
 "policy compile") cat "$3"/* >"$7" && ! grep -q bad "$7" ;;
 *) tr a-z A-Z <"$1" >"$2" ;;
 esac
@@ -72,6 +74,7 @@ class StandIn:
 
     def __init__(self, root: Path) -> None:
         self.root, self.out = root, root / "out"
+        self.options: list[str | Path] = []
         self.without: list[str] = []
         self.script = root / "kernel-config/build.sh"
         write(
@@ -81,6 +84,7 @@ class StandIn:
                 "kernel-config/config/server/base.config": "CONFIG_A=y\n",
                 "kernel-config/config/testing/trials.config": "",
                 "kernel-config/config/monitor.config": "",
+                "kernel-config/config/unconfined": "# Why.\nb\nc\n",
                 "kernel-config/patches/0001.patch": PATCH,
                 "kernel-config/overlay/arch/x86/bulkhead/Kconfig": "",
                 "kernel-config/overlay/arch/x86/bulkhead/monitor.c": "monitor\n",
@@ -115,7 +119,7 @@ class StandIn:
 
     def start(self, **environment: str) -> subprocess.Popen:
         return subprocess.Popen(
-            [self.script, self.out, *self.without],
+            [self.script, *self.options, self.out, *self.without],
             env=self.environment | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -186,17 +190,30 @@ def test_a_change_redoes_only_what_depends_on_it(built, file, text, steps):
     assert built.build() == steps
 
 
-def test_a_policy_is_bound_and_locked_without_linking_again(built):
+def test_derived_policies_kill_only_in_the_configuration_for_tests(built):
+    assert (built.out / "policy").read_text().endswith(" --exclude b,c --action kill\n")
+    built.options = ["--server", "--confine"]
+    assert built.build() == ["install"]
+    assert (built.out / "policy").read_text().endswith(" --exclude b,c\n")
+    assert "lib/modules/6.12.9-1/confined" in built.outputs()
+    built.options = ["--server"]
+    assert built.build() == ["install"]
+    assert "lib/modules/6.12.9-1/confined" not in built.outputs()
+
+
+def test_a_stored_policy_is_bound_and_locked_without_linking_again(built):
+    built.options = ["--policies", built.root / "stored"]
     for text in ("first\n", "second\n"):
-        write(built.root, {"kernel-config/policies/a.policy": text})
-        assert built.build() == ["bind", "install", "confine"]
+        write(built.root, {"stored/a.policy": text})
+        assert built.build() == ["bind", "install"]
         assert (built.out / "policy").read_text() == text
+        assert "lib/modules/6.12.9-1/confined" in built.outputs()
     assert built.build() == []
     before = built.outputs()
-    write(built.root, {"kernel-config/policies/a.policy": "bad\n"})
+    write(built.root, {"stored/a.policy": "bad\n"})
     assert built.start().wait(timeout=60) != 0 and built.outputs() == before
     built.steps()
-    (built.root / "kernel-config/policies/a.policy").unlink()
+    (built.root / "stored/a.policy").unlink()
     assert built.build() == ["install"]
     assert (built.out / "policy").read_text() == "bulkhead-policy 1\n"
 

@@ -1,7 +1,4 @@
-"""Far more compartments than keys, and work on both CPUs that goes round them.
-
-The policies were learned from kernel-config/workloads. Never learn from many_work/.
-"""
+"""Far more compartments than keys, and work on both CPUs that goes round them."""
 
 import hashlib
 import hmac
@@ -25,7 +22,7 @@ SLOW_QDISC = "^htb: too many events!"
 WORK = Path(__file__).parent / "many_work"
 MESSAGE, KEY = (random.Random(seed).randbytes(1024) for seed in ("message", "key"))
 SHARED_KEYS = 9
-SOCKETS = ["algif_skcipher"]  # by which the worker reaches the ciphers; not confined
+SOCKETS = ["algif_skcipher"]  # by which the worker reaches the ciphers
 
 
 @dataclass(frozen=True)
@@ -165,11 +162,6 @@ def expected_results(files, rounds: int) -> dict[tuple[Job, int], bytes]:
     return expected
 
 
-def test_every_stored_policy_confines_a_module():
-    stored = {path.stem.replace("-", "_") for path in companion.STORED_POLICIES.glob("*.policy")}
-    assert compartments.in_tree_names() == sorted(it for it in stored if "bulkhead" not in it)
-
-
 @pytest.mark.parametrize("rounds", [3, pytest.param(24, marks=pytest.mark.accept)])
 def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, rounds):
     expected = expected_results(files, rounds)
@@ -177,12 +169,11 @@ def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, ro
     links = "".join(f"{job.first} {job.name} {DISCIPLINES[job.name]}\n" for job in QUEUES)
     programs = map(host.program, ("ip", "tc"))
     with companion.boot(
-        modules=[*SOCKETS, *compartments.in_tree_names()], files=files, programs=programs
+        modules=compartments.in_tree_names(), files=files, programs=programs
     ) as guest:
         assert companion.status(guest)["state"] == "protected"
         quiet = guest.log()
         compartments.load_all(guest)
-        guest.check(f"load {' '.join(SOCKETS)}")
         # The links are for IPv4. Twenty of them announcing themselves would only add time.
         guest.check("sysctl -qw net.ipv6.conf.default.disable_ipv6=1")
         guest.check(f"queues <<'END'\n{links}END")

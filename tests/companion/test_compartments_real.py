@@ -1,8 +1,4 @@
-"""dummy, brd, loop, minix, nf_tables and ipv6 work confined, and leave nothing behind.
-
-The policies were learned from kernel-config/workloads, which shares no program for traffic or
-files, no address and no rule with real_work/. Never learn from this one.
-"""
+"""dummy, brd, loop, minix, nf_tables and ipv6 work confined, and leave nothing behind."""
 
 import hashlib
 import random

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from bulkhead_rewrite import policy
 from bulkhead_rewrite.confine.gate_table import read_gates
 from bulkhead_rewrite.formats import module_signature
 from bulkhead_verify.vm.modules import ModuleTree
@@ -22,7 +21,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_exactly_the_modules_with_a_stored_policy_are_confined_and_locked():
+def test_every_module_that_is_not_listed_as_unconfined_is_confined_and_locked():
     files = {
         name: path.read_bytes() for name, path in ModuleTree(companion.modules()).paths.items()
     }
@@ -31,7 +30,7 @@ def test_exactly_the_modules_with_a_stored_policy_are_confined_and_locked():
         for name, data in files.items()
         if read_gates(data) is not None
     }
-    assert digests.keys() == policy.load_all(companion.STORED_POLICIES).keys() >= {"dummy", "brd"}
+    assert digests.keys() == set(companion.confinable_names()) >= {"dummy", "ext4", "e1000"}
     assert dict(re.findall(r"^module (\w+) (\w+)", companion.policy().read_text(), re.M)) == digests
     assert not any(b".debug_info" in data for data in files.values())
 

@@ -67,6 +67,42 @@ def test_every_rule_is_read_and_written_back(path):
     assert writer.as_text(read) == SAMPLE
 
 
+DERIVED = """\
+policy-format 2
+
+entry receive
+    lend 0 rest by prototype
+    lend 1 16 8 24
+
+call unconfined:* by code
+
+call-member Qdisc_ops.enqueue 0123456789 by queueing-discipline
+call-member sock.sk_data_ready
+
+write alloc_percpu:alloc_netdev_mqs all
+write inode:any inode.i_lock
+write page:skb_page_frag_refill all
+write slab:bio-* all
+write task:current task_struct.flags 44 4 by code
+write type:sock sock.sk_err
+
+free type:posix_acl by file-system
+
+link lists by code
+
+admit jbd2 by journal
+"""
+
+
+def test_the_rules_of_format_2_are_read_and_written_back(path):
+    read = load(path, DERIVED)
+    assert read.entries["receive"].clauses == (Clause("lend", 0, (0,)), Clause("lend", 1, (16, 8, 24)))
+    assert read.members["Qdisc_ops.enqueue"].origin == "queueing-discipline"
+    assert writer.as_text(read) == DERIVED
+    assert " by " not in writer.as_text(read.as_chosen())
+    assert len(read.as_chosen().rules) == len(read.rules) - DERIVED.count(" by ")
+
+
 def test_the_version_alone_is_a_policy_for_the_module_that_names_the_file(tmp_path):
     read = load(tmp_path / "nls_iso8859-1.policy", "policy-format 1")
     assert read == policy.Policy("nls_iso8859_1", action="kill")
@@ -111,6 +147,11 @@ def test_other_spellings_mean_the_same(path, content):
         ("entry a\nrange 0 u8 0 256", "from 0 to 255"),
         ("entry a\nrange 0 u8 2 1", "smaller first"),
         ("entry a\nstack-words 33", "from 0 to 32"),
+        ("exit a\nlend 0 8", "belongs to an entry"),
+        ("entry a\nlend 0 8 1 2 3", "write lend ARGUMENT"),
+        ("call-member enqueue", "write call-member STRUCTURE.MEMBER"),
+        ("link trees", "use one of lists"),
+        ("admit a/b", "not a name"),
         ("write skbuff 0 4", "not a target"),
         ("write slab:TCP* all", "would match no cache"),
         ('free slab:"TCP"', "would match no cache"),
@@ -134,7 +175,7 @@ def test_a_bad_rule_is_named_by_file_and_line(path, rules, complaint):
         ("entry a\n", "not a policy"),
         ("bulkhead-policy 1\n", "a compiled policy"),
         ("policy-format 1.0\n", "write just `policy-format 1`"),
-        ("policy-format 2\n", "upgrade"),
+        ("policy-format 3\n", "upgrade"),
         (b"\x7fELF\0\xff", "not UTF-8"),
     ],
 )
@@ -150,7 +191,7 @@ def test_two_files_for_one_module_are_turned_down(path):
         policy.load_all(path.parent)
 
 
-WORDS = st.sampled_from([*reader.USAGE, *SAMPLE.split(), "#:", "-0x1", "a[1].b..c", "a+", "²"])
+WORDS = st.sampled_from([*reader.USAGE, *(SAMPLE + DERIVED).split(), "#:", "-0x1", "a[1].b..c", "a+", "²"])
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)

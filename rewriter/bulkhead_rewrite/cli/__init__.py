@@ -19,6 +19,7 @@ from ..version import __version__
 from . import (
     audit,
     boot_test,
+    confine,
     diff,
     dump,
     explain,
@@ -43,6 +44,7 @@ COMMANDS = {
     "explain": explain,
     "dump": dump,
     "boot-test": boot_test,
+    "confine": confine,
     "policy": policy,
     "log": log,
     "install-hook": install_hook,

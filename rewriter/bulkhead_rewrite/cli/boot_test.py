@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from . import options, terminal
+from . import guest_work, options, terminal
 from .options import PROGRAM
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ EPILOG = f"""\
 examples:
   {PROGRAM} boot-test vmlinuz.bulkhead
   {PROGRAM} boot-test vmlinuz.bulkhead --modules modules --load loop,ext4 --cpu EPYC
+  {PROGRAM} boot-test bzImage --modules out/modules --policy out/policy \\
+      --device e1000 --workload link.sh
 
 exit status:
   0  clean
@@ -52,7 +54,8 @@ def parser() -> options.Parser:
     add("--append", metavar="TEXT", default="", help="add to the kernel's command line")
     add("--memory", metavar="MIB", type=count, help="(default: 1024, and room for the modules)")
     add("--boots", metavar="N", type=count, default=1, help="boot N times, at new addresses")
-    add("--no-workload", action="store_true", help="audit as soon as the modules are loaded")
+    add("--no-workload", action="store_true", help="leave out the built-in workload")
+    guest_work.add_options(parser)
     add("--timeout", metavar="SECONDS", type=count, default=300, help="per step (default: 300)")
     add("--format", choices=("text", "json"), default="text", help="(default: text)")
     parser.add_list("--profile", "NAME", f"the patterns to look for: {options.PROFILES}")
@@ -73,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     # The static audit and the live search each read a pattern file, and a pipe serves only one.
     if pipe := next((name for name in arguments.patterns if Path(name).is_fifo()), None):
         raise InputError("this is a pipe, not a regular file; give a file", pipe)
+    work = guest_work.read(arguments)
     try:
         catalog = Catalog(arguments.patterns)
         directories = [Path(directory) for directory in arguments.modules]
@@ -87,6 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
             boots=arguments.boots,
             run_workload=not arguments.no_workload,
             timeout=arguments.timeout,
+            work=work,
         )
     except VerifyError as error:
         raise InputError(str(error)) from None

@@ -147,11 +147,7 @@ class TreeCopy(Output):
         super().__init__()
         if is_within(destination, tree.root.path):
             raise InputError("the output would lie inside the input; choose another", destination)
-        with file_errors(destination, "write"):
-            if os.path.exists(destination) and (
-                not os.path.isdir(destination) or os.listdir(destination)
-            ):
-                raise InputError("already exists; remove it, or choose another name with -o")
+        check_tree_destination(destination)
         self._tree = tree
         self._destination = destination
         self._copies: dict[tuple[int, int], str] = {}  # by inode, to keep hard links
@@ -232,6 +228,13 @@ def copy_of(found: Input, destination: str) -> Output:
     if found.is_directory:
         return TreeCopy(found, destination)
     return FileCopy(found.sources[0], destination)
+
+
+def check_tree_destination(path: str) -> None:
+    """Fail now, rather than after the work, if a new directory would replace anything."""
+    with file_errors(path, "write"):
+        if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
+            raise InputError("already exists; remove it, or choose another name with -o")
 
 
 def check_file_destination(path: str) -> None:

@@ -107,6 +107,10 @@ class Btf:
         """Tell whether a type is const, directly or through typedefs."""
         return any(each.kind == CONST for each in self._aliases(number))
 
+    def typedef_name(self, number: int) -> str:
+        """Return the innermost typedef's name, which is all that an anonymous structure has."""
+        return next((it.name for it in reversed(self._aliases(number)) if it.kind == TYPEDEF), "")
+
     def size(self, number: int) -> int:
         """Return a type's size in bytes, or 0 if it has none, like void or a function."""
         count = 1

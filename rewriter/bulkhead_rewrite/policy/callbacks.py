@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 
 from ..confine.boundary import Boundary
 from ..formats import btf, elf
-from ..formats.btf import Btf, Type
+from ..formats.btf import Btf
 from ..formats.elf import Elf
+from .prototypes import Signature, signature
 
-Signature = tuple[str, ...]
 _DEEPEST = 8
 
 
@@ -22,8 +22,8 @@ def members(file: Elf, boundary: Boundary, types: Btf) -> dict[tuple[str, int], 
         found = types.prototypes(entry.name.partition("#")[0])
         for use in entry.uses:
             if use.how == "data":
-                signature = _signature(types, found[0]) if len(found) == 1 else None
-                tables.setdefault(use.symbol, {})[use.offset] = signature
+                known = signature(types, found[0]) if len(found) == 1 else None
+                tables.setdefault(use.symbol, {})[use.offset] = known
     sizes = {s.name: s.size for s in file.all_symbols() if s.type == elf.STT_OBJECT}
     layouts = _Layouts(types)
     return {
@@ -43,13 +43,13 @@ class _Layouts:
 
     def match(self, size: int, table: Mapping[int, Signature | None]) -> dict[int, str]:
         """Name a table's callbacks by offset, if exactly one of the largest structures fits."""
-        known = {offset: signature for offset, signature in table.items() if signature}
+        known = {offset: each for offset, each in table.items() if each}
         fits: dict[int, list[dict[int, str]]] = {}
         for number, each in self._structures if known and size else ():
             step = each.size_or_type
             if each.name and step and size % step == 0:  # the table may be an array
                 pointers = self._pointers_of(number, 0)
-                if all((at % step, signature) in pointers for at, signature in known.items()):
+                if all((at % step, s) in pointers for at, s in known.items()):
                     names = {at: f"{each.name}.{pointers[at % step, s]}" for at, s in known.items()}
                     fits.setdefault(step, []).append(names)
         best = fits[max(fits)] if fits else []
@@ -65,20 +65,7 @@ class _Layouts:
         for name, number, offset, _ in types.members(outer) if depth < _DEEPEST else ():
             found = types.resolved(number)
             if found.kind != btf.PTR:
-                for (at, signature), inner in self._pointers_of(number, depth + 1).items():
-                    yield (offset + at, signature), f"{name}.{inner}"
+                for (at, each), inner in self._pointers_of(number, depth + 1).items():
+                    yield (offset + at, each), f"{name}.{inner}"
             elif (function := types.resolved(found.size_or_type)).kind == btf.FUNC_PROTO:
-                yield (offset, _signature(types, function)), name
-
-
-def _signature(types: Btf, prototype: Type) -> Signature:
-    """Describe a prototype loosely enough to see through typedefs and forward declarations."""
-
-    def shape(number: int) -> str:
-        found = types.resolved(number)
-        if found.kind == btf.PTR:
-            return f"{types.resolved(found.size_or_type).name}*"
-        return found.name
-
-    numbers = (prototype.size_or_type, *(each.type for each in types.parameters(prototype)))
-    return tuple(map(shape, numbers))
+                yield (offset, signature(types, function)), name

@@ -87,7 +87,8 @@ def _staleness(policy: Policy, fresh: Policy, module: ModuleFile) -> Iterator[Di
 def _grants(policy: Policy) -> Iterator[Diagnostic]:
     yield from (_problem(rule, problem) for rule, problem in targets.forbidden_rules(policy))
     for write in policy.writes:
-        if not targets.why_forbidden(write) and (reach := _reach(write)):
+        # An interface's rules were reviewed with the table, and the policy's reach sums them up.
+        if not write.origin and not targets.why_forbidden(write) and (reach := _reach(write)):
             yield _caution(write, f"this grants {reach}")
     if policy.action == "log":
         line = policy.remarks.get("action", Remarks()).line

@@ -55,6 +55,11 @@ def covering(types: Btf, name: str, start: int, end: int) -> list[Field]:
     ]
 
 
+def structure_of(path: str) -> str:
+    """Return the name with which a path begins."""
+    return re.split(r"\W", path, maxsplit=1)[0]
+
+
 def in_element(path: str, index: int) -> str:
     """Make a path name the same field in element `index` of an array of the structure."""
     return re.sub(r"^\w+", rf"\g<0>[{index}]", path) if index else path

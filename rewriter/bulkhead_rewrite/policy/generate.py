@@ -45,6 +45,9 @@ def generate(
     for name, group in groups(modules).items():
         module, earlier = modules[name], stored.get(name, Policy(name))
         module.require_unconfined()
+        if earlier.is_derived:
+            problem = "its rules were derived from a kernel; add --kernel IMAGE to derive them again"
+            raise InputError(problem, earlier.path)
         with file_errors(module.path):
             bound = bind(module, module.btf(base), earlier)
         path = os.path.join(directory, _file_name(earlier))
@@ -63,7 +66,8 @@ def _file_name(stored: Policy) -> str:
 
 def bind_write(write: WriteRule, types: Btf, policy: Policy) -> WriteRule:
     """Give a grant that names a field the offset and the length that the field has in `types`."""
-    if not write.field:
+    # A derived grant may be on a type that only the kernel's BTF has. The hash vouches for it.
+    if not write.field or (write.origin and write.length):
         return write
     if not (field := fields.by_name(types, write.field)):
         problem = f"the BTF of {policy.module} has no {write.field}; correct or remove the rule"
@@ -76,7 +80,7 @@ def bind(module: ModuleFile, types: Btf, stored: Policy) -> Policy:
     boundary = find_boundary(module.file.data)
     _check_nothing_is_lost(stored, boundary, types)
     members = callbacks.members(module.file, boundary, types)
-    aliases, namesakes = _aliases(module.file), _namesakes(module.file)
+    aliases, namesakes = module.aliases, _namesakes(module.file)
     entries = {}
     for entry in boundary.entries:
         function = entry.name.partition("#")[0]
@@ -113,15 +117,6 @@ def _check_nothing_is_lost(stored: Policy, boundary: Boundary, types: Btf) -> No
     if lost:
         problem = f"{stored.module} has no gate {lost[0].name}; move its clauses or remove them"
         raise stored.error(lost[0], problem)
-
-
-def _aliases(file: elf.Elf) -> dict[str, list[str]]:
-    """Map each function to all names at its address. BTF knows init_module by another name."""
-    by_place: dict[elf.Place, list[str]] = {}
-    for symbol in file.all_symbols():
-        if symbol.type == elf.STT_FUNC:
-            by_place.setdefault(symbol.place, []).append(symbol.name)
-    return {name: names for names in by_place.values() for name in names}
 
 
 def _namesakes(file: elf.Elf) -> Counter[str]:
@@ -171,6 +166,8 @@ def _places(entry: EntryFunction, members: Mapping[tuple[str, int], str]) -> Ite
 
 def _entry_clause(clause: Clause, found: list[Prototype], known: str, stored: Policy) -> Clause:
     """Bind a clause to a register and a type. `known` describes the prototype in messages."""
+    if clause.origin:
+        return clause
     needs_type = clause.kind == "range" and not clause.type
     matches = {
         argument

@@ -10,7 +10,7 @@ from .model import Clause
 
 def is_listed(name: str) -> bool:
     """Tell whether the table has an entry for an import, so that its effects are known."""
-    return name in _entries()
+    return name in _entries() and not _entries()[name].get("unchecked")
 
 
 def is_inline(name: str) -> bool:
@@ -21,6 +21,11 @@ def is_inline(name: str) -> bool:
 def is_unbounded(name: str) -> bool:
     """Tell whether an import writes to an extent that no clause can describe."""
     return bool(_entries().get(name, {}).get("unbounded"))
+
+
+def returns_own(name: str) -> bool:
+    """Tell whether the kernel makes the memory that an import returns the module's own."""
+    return bool(_entries().get(name, {}).get("allocates"))
 
 
 def clauses(name: str, types: Btf | None) -> tuple[Clause, ...]:

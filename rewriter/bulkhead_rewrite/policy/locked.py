@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from ..confine.gate_table import GateKind, read_gates
 from ..emit import note
 from ..errors import InputError, file_errors
-from . import targets
-from .model import Policy, WriteRule
+from . import facts, targets
+from .facts import Facts
+from .model import NameRule, Policy, WriteRule
 from .modules import ModuleFile
 
-HEADER = "bulkhead-policy 1"
+FORMAT = "bulkhead-policy"
 _BIND = "run `policy generate --from` to bind it"
 
 
@@ -20,7 +22,11 @@ def compile_policies(policies: Mapping[str, Policy], modules: Mapping[str, Modul
         if module.is_confined and name not in policies:
             raise InputError("it is confined and would not load; add its policy", module.path)
     numbers: dict[str, int] = {}
-    lines = [HEADER]
+    known = facts.beside(policies.values())
+    used = {rule.class_name for each in policies.values() for rule in each.members.values()}
+    # A kernel that knows only version 1 can go on reading what needs no more.
+    lines = [f"{FORMAT} {max((each.version for each in policies.values()), default=1)}"]
+    lines += (f"function {name} {kind}" for name, kind in sorted(known.functions) if kind in used)
     for name, policy in sorted(policies.items()):
         if not policy.sha256:
             raise InputError(f"it has no sha256; {_BIND}", policy.path)
@@ -31,7 +37,7 @@ def compile_policies(policies: Mapping[str, Policy], modules: Mapping[str, Modul
         lines.append(f"module {name} {digest} {group} {policy.action} {policy.sealed:d}")
         lines += _gates(policy, modules[name])
         _check_build(policy, modules[name])
-        lines += _grants(policy)
+        lines += _grants(policy, known)
     return "\n".join(lines) + "\n"
 
 
@@ -58,10 +64,10 @@ def _gates(policy: Policy, module: ModuleFile) -> Iterator[str]:
             problem = f"it lacks the {keyword} {name}; confine {module.path} again with it"
             raise InputError(problem, policy.path)
         yield f"entry {name} {gate.stack_words or 0}" if kind == GateKind.ENTRY else f"exit {name}"
-        for clause in gate.clauses:
+        for clause in sorted(gate.clauses, key=lambda each: each.kind == "lend"):
             if not clause.is_bound:
                 raise policy.error(clause, f"this clause needs the module's BTF; {_BIND}")
-            yield str(clause)
+            yield str(clause).replace("rest", "0")
     present = set(rows)
     for kind, gates in ((GateKind.ENTRY, policy.entries), (GateKind.EXIT, policy.exits)):
         for name, gate in gates.items():
@@ -80,12 +86,28 @@ def _check_build(policy: Policy, module: ModuleFile) -> None:
         raise InputError(problem, policy.path)
 
 
-def _grants(policy: Policy) -> Iterator[str]:
+def _grants(policy: Policy, known: Facts) -> Iterator[str]:
     for write in policy.writes:
         if not write.length:
             raise policy.error(write, f"{write.field} has no offset yet; {_BIND}")
-    for rule, problem in targets.forbidden_rules(policy):
+    known.require_for(policy)
+    placed = replace(
+        policy,
+        writes=tuple(each for write in policy.writes for each in known.placed(write)),
+        frees={
+            target: NameRule(target, remarks=rule.remarks, origin=rule.origin)
+            for name, rule in policy.frees.items()
+            for target in known.freed(name)
+        },
+    )
+    for rule, problem in targets.forbidden_rules(placed):
         raise policy.error(rule, problem)
+    classes = {rule.class_name for rule in policy.members.values()}
+    tables = {row for write in policy.writes for row in known.checked_tables(write)}
     yield from (f"call {name}" for name in sorted(policy.calls))
-    yield from (f"write {w.target} {w.offset} {w.length}" for w in merged(policy.writes))
-    yield from (f"free {name}" for name in sorted(policy.frees))
+    yield from (f"call-class {name}" for name in sorted(classes))
+    yield from (f"write {w.target} {w.offset} {w.length}" for w in merged(placed.writes))
+    yield from (f"table {' '.join(map(str, row))}" for row in sorted(tables))
+    yield from (f"free {name}" for name in sorted(placed.frees))
+    yield from (f"link {name}" for name in policy.links)
+    yield from (f"admit {name}" for name in sorted(policy.admits))

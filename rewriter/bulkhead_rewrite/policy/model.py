@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ..errors import InputError
 
-FORMAT, VERSION = "policy-format", 1
+FORMAT, VERSION = "policy-format", 2
 SUFFIX = ".policy"
 IN_DIRECTORY = f"[!.]*{SUFFIX}"  # the files of a directory that count
 REGISTER_ARGUMENTS = 6
 MOST_STACK_WORDS = 32
 WHOLE = 1 << 30  # the length of `all`: more than any object has
+TYPE = "type:"  # begins a target that stands for every object of a structure
 FIELD = re.compile(  # fields.py explains the forms
     r"(?P<type>[A-Za-z_]\w*)(?:\[(?P<index>\d{1,6})\])?"
     r"(?:(?P<after>\+)|(?P<first>(?:\.\w+)+)(?:\.(?P<last>(?:\.\w+)+))?)?",
     re.ASCII,
 )
+_NEW_NAME = re.compile(r"(?:type|task|inode|alloc_percpu):|page:(?!(?:cache|anon|other)$)|.*\*$")
 INTEGERS = {
     f"{sign}{bits}": range(-(1 << bits - 1), 1 << bits - 1) if sign == "s" else range(1 << bits)
     for bits in (8, 16, 32, 64)
@@ -36,9 +39,10 @@ class Remarks:
 
 @dataclass(frozen=True)
 class Rule:
-    """A statement in a policy file."""
+    """A statement in a policy file. One that was derived has an `origin`, and is made afresh."""
 
     remarks: Remarks = field(default=Remarks(), compare=False, kw_only=True)
+    origin: str = field(default="", compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,9 @@ class Clause(Rule):
         return not self.type or all(number in INTEGERS[self.type] for number in self.numbers)
 
     def __str__(self) -> str:
-        words = (self.kind, self.argument, self.type, *self.numbers)
+        words = [self.kind, self.argument, self.type, *self.numbers]
+        if self.kind == "lend" and not self.numbers[0]:
+            words[3] = "rest"
         return " ".join(str(word) for word in words if word != "")
 
 
@@ -81,9 +87,17 @@ class GateRule(Rule):
 
 @dataclass(frozen=True)
 class NameRule(Rule):
-    """An `inline`, `call` or `free` rule, which holds only a name."""
+    """An `inline`, `call`, `free`, `link` or `admit` rule, which holds only a name."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class MemberRule(Rule):
+    """Allows a call to any function that can stand in a member such as Qdisc_ops.enqueue."""
+
+    name: str
+    class_name: str = ""  # of the member's prototype, once the rule is bound
 
 
 @dataclass(frozen=True)
@@ -137,9 +151,63 @@ class Policy:
     # By the keyword of a setting; under "", the comments that end the file.
     remarks: Mapping[str, Remarks] = field(default_factory=dict, compare=False)
 
+    members: Mapping[str, MemberRule] = field(default_factory=dict)
+    links: Mapping[str, NameRule] = field(default_factory=dict)
+    admits: Mapping[str, NameRule] = field(default_factory=dict)
+
+    @property
+    def rules(self) -> list[Rule]:
+        """Every grant and every clause."""
+        named = self.calls, self.frees, self.members, self.links, self.admits
+        gates = *self.entries.values(), *self.exits.values()
+        return [
+            *(rule for rules in named for rule in rules.values()),
+            *self.writes,
+            *(clause for gate in gates for clause in gate.clauses),
+        ]
+
+    @property
+    def is_derived(self) -> bool:
+        return any(rule.origin for rule in self.rules)
+
+    @property
+    def version(self) -> int:
+        """The oldest format that can hold this policy, so that older programs can read it."""
+        names = (*self.calls, *self.frees, *(write.target for write in self.writes))
+        is_new = (
+            (self.members or self.links or self.admits or self.is_derived)
+            or any(isinstance(rule, Clause) and rule.kind == "lend" for rule in self.rules)
+            or any(map(_NEW_NAME.match, names))
+        )
+        return 2 if is_new else 1
+
+    def as_chosen(self) -> "Policy":
+        """Return the policy without its derived rules."""
+        entries = {
+            name: replace(gate, clauses=tuple(it for it in gate.clauses if not it.origin))
+            for name, gate in self.entries.items()
+        }
+        return replace(
+            self,
+            entries=entries,
+            writes=tuple(write for write in self.writes if not write.origin),
+            calls=_chosen(self.calls),
+            frees=_chosen(self.frees),
+            members=_chosen(self.members),
+            links=_chosen(self.links),
+            admits=_chosen(self.admits),
+        )
+
     def error(self, rule: Rule, problem: str) -> InputError:
         """Return an error that points at a rule's line in this policy's file."""
         return InputError(f"line {rule.remarks.line}: {problem}", self.path)
+
+
+_Named = TypeVar("_Named", bound=Rule)
+
+
+def _chosen(rules: Mapping[str, _Named]) -> dict[str, _Named]:
+    return {name: rule for name, rule in rules.items() if not rule.origin}
 
 
 def module_name(name: str) -> str:

@@ -2,9 +2,13 @@
 
 import os
 import re
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from ..base import named_files
 from ..confine import gate_table
@@ -15,6 +19,7 @@ from ..formats import btf, elf
 from ..formats.btf import Btf
 from ..formats.elf import Elf
 from ..formats.modinfo import modinfo
+from ..load.target_kernel import TargetKernel
 from .model import module_name
 
 _SUFFIX = re.compile(r"\.ko(\.gz|\.xz|\.zst)?$")
@@ -26,6 +31,7 @@ class ModuleFile:
 
     path: str
     file: Elf  # without compression and signature
+    described: Btf | None = None  # types that were made for it just now
 
     @classmethod
     def read(cls, path: str) -> "ModuleFile":
@@ -68,15 +74,50 @@ class ModuleFile:
             name.decode() for name in re.findall(rb"\0__ksymtab_(\w+)", self.file.symbol_names)
         )
 
+    @cached_property
+    def aliases(self) -> dict[str, list[str]]:
+        """All names at each function's address. BTF knows init_module by another name."""
+        by_place: dict[elf.Place, list[str]] = {}
+        for symbol in self.file.all_symbols():
+            if symbol.type == elf.STT_FUNC:
+                by_place.setdefault(symbol.place, []).append(symbol.name)
+        return {name: names for names in by_place.values() for name in names}
+
     def btf(self, base: Btf | None) -> Btf:
         """Read the module's types from its .BTF section, or else from NAME.btf beside it."""
+        if self.described:
+            return self.described
         if section := self.file.find(".BTF"):
             with file_errors(self.path):
                 return Btf(self.file.content(section), base)
-        if os.path.exists(beside := _SUFFIX.sub("", self.path) + ".btf"):
-            return read_btf(beside, base)
+        if os.path.exists(self._btf_beside):
+            return read_btf(self._btf_beside, base)
         remedy = "run" if self.file.find(".debug_info") else "build it with CFLAGS_MODULE=-g, run"
         raise InputError(f"it has no BTF; {remedy} `pahole -J` on it and try again", self.path)
+
+    @property
+    def _btf_beside(self) -> str:
+        return _SUFFIX.sub("", self.path) + ".btf"
+
+    def with_btf(self) -> "ModuleFile":
+        """Return the module with types, which pahole makes from its DWARF if need be."""
+        has_btf = self.file.find(".BTF") or os.path.exists(self._btf_beside)
+        if has_btf or not self.file.find(".debug_info"):
+            return self
+        if not (pahole := shutil.which("pahole")):
+            raise InputError("it has no BTF; install pahole, which makes that", self.path)
+        with tempfile.TemporaryDirectory() as scratch, file_errors(self.path):
+            module, types = Path(scratch, "module.ko"), Path(scratch, "module.btf")
+            module.write_bytes(self.file.data)
+            done = subprocess.run([pahole, f"--btf_encode_detached={types}", module], capture_output=True)
+            if done.returncode or not types.exists():
+                raise InputError("pahole cannot read its DWARF; build it again with -g")
+            return replace(self, described=Btf(types.read_bytes()))
+
+    def require_built_for(self, kernel: TargetKernel) -> None:
+        """Raise InputError for a module of another release, whose types the kernel's are not."""
+        with file_errors(self.path):
+            kernel.check_release(self.file)
 
     def require_unconfined(self) -> None:
         """Raise InputError for a confined module, whose boundary can no longer be found."""

@@ -6,6 +6,7 @@ from ..formats import btf
 from ..formats.btf import Btf, Type
 from .model import REGISTER_ARGUMENTS
 
+Signature = tuple[str, ...]
 VARIADIC_WORDS = 16  # beyond the named ones; printk's heaviest callers stay below it
 
 
@@ -45,6 +46,17 @@ def prototype(types: Btf, function: str, found: Type) -> Prototype:
     text = types.spelled(found.size_or_type, f"{function}({', '.join(spelled) or 'void'})")
     registers = REGISTER_ARGUMENTS if "..." in spelled else used
     return Prototype(text, tuple(arguments), stack_words, registers)
+
+
+def signature(types: Btf, found: Type) -> Signature:
+    """Describe a prototype loosely enough to see through typedefs and forward declarations."""
+
+    def shape(number: int) -> str:
+        each = types.resolved(number)
+        return f"{types.resolved(each.size_or_type).name}*" if each.kind == btf.PTR else each.name
+
+    numbers = (found.size_or_type, *(each.type for each in types.parameters(found)))
+    return tuple(map(shape, numbers))
 
 
 def _integer(types: Btf, number: int) -> str:

@@ -17,6 +17,7 @@ from .model import (
     WHOLE,
     Clause,
     GateRule,
+    MemberRule,
     NameRule,
     Policy,
     Remarks,
@@ -35,6 +36,9 @@ USAGE = {
     "exit": "IMPORT",
     "inline": "IMPORT",
     "call": "FUNCTION",
+    "call-member": "STRUCTURE.MEMBER",
+    "link": "lists",
+    "admit": "MODULE",
     "free": "TARGET",
     "write": "TARGET, then TYPE.FIELD, OFFSET LENGTH or all",
     "stack-words": "COUNT",
@@ -44,14 +48,21 @@ USAGE = {
     "frees": "ARGUMENT",
     "take": "ARGUMENT",
     "give": "ARGUMENT",
+    "lend": "ARGUMENT LENGTH|rest [OFFSET [OFFSET]]",
 }
 _SETTINGS = (FORMAT, "module", "sha256", "group", "action", "sealed")
-_OPERANDS = {"write": (2, 3, 4), "range": (3, 4), "writes": (2,), "writes-sized": (2,)}
+_OPERANDS = {
+    **{"write": (2, 3, 4), "call-member": (1, 2)},
+    **{"range": (3, 4), "writes": (2,), "writes-sized": (2,), "lend": (2, 3, 4)},
+}
+_NAMED = ("inline", "call", "free", "link", "admit")
+_DERIVED = ("call", "call-member", "free", "link", "admit", "write", "lend")
 _CLAUSES = {
-    "entry": ("stack-words", "range", "take"),
+    "entry": ("stack-words", "range", "take", "lend"),
     "exit": ("range", "writes", "writes-sized", "frees", "give"),
 }
 _NAME = r"[\w-]{1,55}"
+_MEMBER = re.compile(rf"{targets.MEMBER.pattern}(?: [0-9a-f]{{10}})?", re.ASCII)
 _COMMENT = re.compile(r"(?:^|\s)(#.*)")  # within a word, # numbers a duplicate name
 
 
@@ -116,7 +127,8 @@ class _Reader:
         self.settings: dict[str, str] = {}
         self.remarks: dict[str, Remarks] = {}
         self.gates: dict[str, dict[str, GateRule]] = {"entry": {}, "exit": {}}
-        self.named: dict[str, dict[str, NameRule]] = {"inline": {}, "call": {}, "free": {}}
+        self.named: dict[str, dict[str, NameRule]] = {keyword: {} for keyword in _NAMED}
+        self.members: dict[str, MemberRule] = {}
         self.writes: list[WriteRule] = []
         self.latest: tuple[str, str] | None = None  # the gate that a clause would belong to
 
@@ -140,6 +152,9 @@ class _Reader:
             writes=tuple(self.writes),
             path=self.path,
             remarks=self.remarks,
+            members=self.members,
+            links=self.named["link"],
+            admits=self.named["admit"],
         )
 
     def read(self, line: Line, remarks: Remarks) -> None:
@@ -149,10 +164,13 @@ class _Reader:
                 raise line.error(f"this is a compiled policy; give the NAME{SUFFIX} files")
             raise line.error(f"this is not a policy; one begins with `{FORMAT} {VERSION}`")
         keyword = line.keyword(first, USAGE, "rule")
+        origin = ""
+        if keyword in _DERIVED and len(words) > 2 and words[-2].casefold() == "by":
+            *words, _, origin = words
         if len(words) not in _OPERANDS.get(keyword, (1,)):
             raise _misspelt(line, keyword)
         if any(keyword in clauses for clauses in _CLAUSES.values()):
-            self._clause(line, keyword, words, remarks)
+            self._clause(line, keyword, words, remarks, origin)
             return
         self.latest = None
         if keyword in _SETTINGS:
@@ -161,18 +179,20 @@ class _Reader:
             self.settings[keyword] = _setting(line, keyword, words[0])
             self.remarks[keyword] = remarks
         elif keyword == "write":
-            self.writes.append(replace(_write(line, words), remarks=remarks))
+            self.writes.append(replace(_write(line, words), remarks=remarks, origin=origin))
+        elif keyword == "call-member":
+            if not _MEMBER.fullmatch(" ".join(words)):
+                raise _misspelt(line, keyword)
+            rule = MemberRule(words[0], "".join(words[1:]), remarks=remarks, origin=origin)
+            self.members.setdefault(rule.name, rule)
+        elif keyword in _DERIVED:  # harmless twice, as after a merge of two branches
+            name = _granted_name(line, keyword, words[0])
+            self.named[keyword].setdefault(name, NameRule(name, remarks=remarks, origin=origin))
         else:
             self._name(line, keyword, words[0], remarks)
 
     def _name(self, line: Line, keyword: str, name: str, remarks: Remarks) -> None:
-        if keyword == "free":
-            _check_target(line, name)
-        elif not targets.FUNCTION.fullmatch(name) or (":" in name and keyword != "call"):
-            raise line.error(f"{name!r} is not a symbol; give the name of a function")
-        if keyword in ("call", "free"):  # harmless twice, as after a merge of two branches
-            self.named[keyword].setdefault(name, NameRule(name, remarks=remarks))
-            return
+        _check_function(line, name, may_have_module=False)
         if keyword == "entry":
             earlier: GateRule | NameRule | None = self.gates["entry"].get(name)
         else:
@@ -185,7 +205,9 @@ class _Reader:
             self.gates[keyword][name] = GateRule(name, remarks=remarks)
             self.latest = keyword, name
 
-    def _clause(self, line: Line, keyword: str, words: list[str], remarks: Remarks) -> None:
+    def _clause(
+        self, line: Line, keyword: str, words: list[str], remarks: Remarks, origin: str
+    ) -> None:
         if not self.latest or keyword not in _CLAUSES[self.latest[0]]:
             homes = " or ".join(kind for kind, known in _CLAUSES.items() if keyword in known)
             raise line.error(f"{keyword} belongs to an {homes}; put it right below one")
@@ -198,14 +220,16 @@ class _Reader:
             above = (*gate.remarks.above, *remarks.above, *filter(None, [remarks.beside]))
             gate = replace(gate, stack_words=count, remarks=replace(gate.remarks, above=above))
         else:
-            clause = replace(_clause(line, kind, keyword, words), remarks=remarks)
+            clause = replace(_clause(line, kind, keyword, words), remarks=remarks, origin=origin)
             gate = replace(gate, clauses=(*gate.clauses, clause))
         self.gates[kind][name] = gate
 
 
 def _setting(line: Line, keyword: str, word: str) -> str:
     if keyword == FORMAT:
-        line.check_version(word, VERSION, f"{FORMAT} {VERSION}")
+        # Format 2 only adds to format 1, and a slip is more likely meant for the older.
+        version = VERSION if word.isdecimal() and word.lstrip("0") not in ("", "1") else 1
+        line.check_version(word, version, f"{FORMAT} {version}")
     elif keyword == "sha256":
         if not re.fullmatch(r"[0-9a-fA-F]{64}", word):
             raise line.error("this is not a SHA-256 hash; run `policy generate` again")
@@ -227,6 +251,11 @@ def _clause(line: Line, gate_kind: str, kind: str, words: list[str]) -> Clause:
     argument = first if is_name else position(first)
     if kind == "writes":
         return Clause(kind, argument, (number(line, rest[0], range(1, WHOLE), "length"),))
+    if kind == "lend":
+        length, *hops = rest
+        size = 0 if length.casefold() == "rest" else number(line, length, range(1, WHOLE), "length")
+        offsets = (number(line, hop, range(WHOLE), "offset") for hop in hops)
+        return Clause(kind, argument, (size, *offsets))
     if kind != "range":
         return Clause(kind, argument, tuple(map(position, rest)))
     integer = line.keyword(rest.pop(0), model.INTEGERS, "type") if len(rest) == 3 else ""
@@ -254,6 +283,23 @@ def _write(line: Line, words: list[str]) -> WriteRule:
     offset = number(line, rest[0], range(WHOLE), "offset")
     length = number(line, rest[1], range(1, WHOLE - offset + 1), "length")
     return WriteRule(target, offset, length, field)
+
+
+def _granted_name(line: Line, keyword: str, word: str) -> str:
+    if keyword == "link":
+        return line.keyword(word, ["lists"], "value")
+    if keyword == "admit":
+        return model.module_name(_setting(line, keyword, word))
+    if keyword == "free":
+        _check_target(line, word)
+    elif word not in targets.UNTYPED_CODE:
+        _check_function(line, word, may_have_module=True)
+    return word
+
+
+def _check_function(line: Line, name: str, may_have_module: bool) -> None:
+    if not targets.FUNCTION.fullmatch(name) or (":" in name and not may_have_module):
+        raise line.error(f"{name!r} is not a symbol; give the name of a function")
 
 
 def _check_target(line: Line, target: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from bulkhead_verify.errors import LostGuest, VerifyError
 from bulkhead_verify.live import boot_test, companion
 from bulkhead_verify.live.subject import Subject
+from bulkhead_verify.live.workload import UserWork
 from bulkhead_verify.vm import guest, host
 from bulkhead_verify.vm.initramfs import Initramfs
 from bulkhead_verify.vm.machine import Machine
@@ -15,6 +16,7 @@ from bulkhead_verify.vm.machine import Machine
 from ..base import named_files, user_text
 from ..errors import InputError, file_errors
 
+Work = UserWork
 LEARNED = "/sys/kernel/bulkhead/learned"
 _TROUBLE = re.compile(r"(?:bulkhead: violation|BUG: |Kernel panic|general protection)[^\r\n]*")
 _UNTIL = "nothing is learned until it passes"
@@ -27,9 +29,7 @@ class LearningRun:
     kernel: str
     modules: Sequence[str]
     policy: str
-    workloads: Sequence[str]
-    programs: Sequence[str]
-    files: Mapping[str, str]  # by their path in the guest
+    work: UserWork
     append: str
     memory_mib: int | None
     timeout: float
@@ -45,47 +45,56 @@ class LearningResult:
 
 def run(trial: LearningRun) -> LearningResult:
     """Boot the kernel and run each workload. Raises InputError unless all of them succeed."""
-    scripts = {path: user_text.read(path) for path in trial.workloads}
-    files = _guest_files(trial)
     try:
         directories = list(map(Path, trial.modules))
         subject = Subject.read(Path(trial.kernel), directories, policy=Path(trial.policy))
         machine = Machine(boot_test.cpu_for(subject), command_line=f"bulkhead.learn {trial.append}")
         machine = replace(machine, memory_mib=trial.memory_mib or boot_test.memory_for(subject))
-        initramfs = _initramfs(trial, subject, files)
-        with guest.boot(subject.kernel, initramfs, machine, timeout=trial.timeout) as running:
+        initramfs, devices = _initramfs(trial, subject), trial.work.qemu_options
+        with guest.boot(subject.kernel, initramfs, machine, qemu_options=devices, timeout=trial.timeout) as running:
             if "learning" not in (state := companion.status(running).state):
                 problem = f"it is {state}, not learning; give a kernel with compartments"
                 raise InputError(problem, trial.kernel)
-            for path, script in scripts.items():
+            for path, script in trial.work.scripts.items():
                 _run_script(running, path, script, trial.timeout)
             return LearningResult(running.check(f"cat {LEARNED}"), companion.status(running).log)
     except VerifyError as error:
         raise InputError(_summary(error, str(error))) from None
 
 
-def _guest_files(trial: LearningRun) -> dict[str, bytes]:
-    """Read the files for the guest and check its programs, before the slower work on the kernel."""
-    for program in trial.programs:
-        if "/" in program:
-            with file_errors(program), named_files.opened(program):
-                pass
-    files = {}
-    for inside, path in trial.files.items():
+def read_work(
+    scripts: Sequence[str],
+    programs: Sequence[str],
+    files: Mapping[str, str],
+    qemu_options: Sequence[str],
+) -> UserWork:
+    """Read what the user gives a guest. `files` are by their path there."""
+    found, contents = [], {}
+    for program in programs:
+        with file_errors(program):
+            if "/" in program:
+                with named_files.opened(program):
+                    found.append(Path(program))
+            else:
+                found.append(_installed(program))
+    for inside, path in files.items():
         with file_errors(path):
-            files[inside] = named_files.read(path, pipe=True)
-    return files
+            contents[inside] = named_files.read(path, pipe=True)
+    return UserWork({path: user_text.read(path) for path in scripts}, found, contents, qemu_options)
 
 
-def _initramfs(trial: LearningRun, subject: Subject, files: dict[str, bytes]) -> Initramfs:
+def _installed(program: str) -> Path:
+    try:
+        return host.program(program)
+    except VerifyError as error:
+        raise InputError(str(error)) from None
+
+
+def _initramfs(trial: LearningRun, subject: Subject) -> Initramfs:
     initramfs = Initramfs()
     initramfs.add_unpacked(subject.modules, subject.tree.built_in)
     initramfs.add_policy(subject.policy or b"")
-    for program in trial.programs:
-        with file_errors(program):
-            initramfs.add_program(Path(program) if "/" in program else host.program(program))
-    for inside, content in files.items():
-        initramfs.add_file(inside, content)
+    trial.work.add_to(initramfs)
     return initramfs
 
 

@@ -11,7 +11,7 @@ from ..errors import InputError, file_errors
 from ..files.outputs import Output
 from ..reports.layout import printable
 from . import imports
-from .model import FORMAT, VERSION, GateRule, NameRule, Policy, Remarks
+from .model import FORMAT, GateRule, MemberRule, NameRule, Policy, Remarks, Rule
 from .reader import NOTE, load, parse
 
 INDENT = "    "
@@ -25,26 +25,31 @@ def as_text(policy: Policy) -> str:
         _gates("exit", policy.exits),
         _named("inline", policy.inline),
         _named("call", policy.calls),
-        (line for write in _sorted(policy).writes for line in _lines(str(write), write.remarks)),
+        _members(policy.members),
+        (line for write in _sorted(policy).writes for line in _rule(str(write), write)),
         _named("free", policy.frees),
+        _named("link", policy.links),
+        _named("admit", policy.admits),
         policy.remarks.get("", Remarks()).above,
     ]
     return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
 
 
-def save(policies: Iterable[Policy]) -> None:
-    """Write each policy to its `path`, either all or none. An unchanged file keeps its date."""
+def save(policies: Iterable[Policy], others: Mapping[str, str] | None = None) -> None:
+    """Write each policy to its `path`, and the texts of `others` to theirs, either all or none.
+
+    An unchanged file keeps its date.
+    """
+    texts = dict(others or {})
+    for policy in policies:
+        texts[policy.path] = as_text(policy)
+        _check_reads_back(policy, texts[policy.path])
     with Output() as output:
-        for policy in policies:
-            text = as_text(policy)
-            _check_reads_back(policy, text)
+        for path, text in texts.items():
             data = text.encode()
-            with file_errors(policy.path, "write"):
-                if (
-                    not os.path.isfile(policy.path)
-                    or named_files.read(policy.path, LARGEST_TEXT) != data
-                ):
-                    Path(output.staging_name(policy.path)).write_bytes(data)
+            with file_errors(path, "write"):
+                if not os.path.isfile(path) or named_files.read(path, LARGEST_TEXT) != data:
+                    Path(output.staging_name(path)).write_bytes(data)
         output.commit()
 
 
@@ -77,9 +82,13 @@ def _sorted(policy: Policy) -> Policy:
 
 def _is_edited(policy: Policy) -> bool:
     """Tell whether a bound policy holds anything that `policy generate` would not write."""
+    # Deriving chooses between `kill` and `log` by itself.
+    usual_actions = (Policy.action, "log") if policy.is_derived else (Policy.action,)
+    policy = policy.as_chosen()
     return bool(
-        (policy.action, policy.sealed) != (Policy.action, Policy.sealed)
+        (policy.action not in usual_actions or policy.sealed)
         or (policy.calls or policy.writes or policy.frees)
+        or (policy.members or policy.links or policy.admits)
         or any(gate.clauses for gate in policy.entries.values())
         or any(map(imports.is_inline, policy.exits))
         or not all(map(imports.is_inline, policy.inline))
@@ -92,7 +101,7 @@ def _is_edited(policy: Policy) -> bool:
 
 def _settings(policy: Policy) -> Iterator[str]:
     settings = {
-        FORMAT: (str(VERSION), None),
+        FORMAT: (str(policy.version), None),
         "module": (policy.module, Path(policy.path).stem),
         "sha256": (policy.sha256, None),
         "group": (policy.group, None),
@@ -111,12 +120,21 @@ def _gates(keyword: str, gates: Mapping[str, GateRule]) -> Iterator[str]:
         if gate.stack_words is not None:
             yield f"{INDENT}stack-words {gate.stack_words}"
         for clause in gate.clauses:
-            yield from (INDENT + line for line in _lines(str(clause), clause.remarks))
+            yield from (INDENT + line for line in _rule(str(clause), clause))
 
 
 def _named(keyword: str, rules: Mapping[str, NameRule]) -> Iterator[str]:
     for name, rule in sorted(rules.items()):
-        yield from _lines(f"{keyword} {name}", rule.remarks)
+        yield from _rule(f"{keyword} {name}", rule)
+
+
+def _members(rules: Mapping[str, MemberRule]) -> Iterator[str]:
+    for name, rule in sorted(rules.items()):
+        yield from _rule(f"call-member {name} {rule.class_name}".rstrip(), rule)
+
+
+def _rule(text: str, rule: Rule) -> Iterator[str]:
+    return _lines(f"{text} by {rule.origin}" if rule.origin else text, rule.remarks)
 
 
 def _lines(text: str, remarks: Remarks) -> Iterator[str]:

@@ -34,7 +34,7 @@ def choose(
     not be readable.
     """
     selected = catalog.select(profiles, only, known)
-    target_kernel = None if kernel is None else _target_kernel(os.fspath(kernel))
+    target_kernel = None if kernel is None else read_kernel(os.fspath(kernel))
     if modules is None:
         return Settings(selected, gates, builtin_allow, target_kernel, excerpts)
     if not target_kernel:
@@ -45,7 +45,8 @@ def choose(
     return Settings(selected, gates, builtin_allow, target_kernel, excerpts, exports)
 
 
-def _target_kernel(path: str) -> TargetKernel:
+def read_kernel(path: str) -> TargetKernel:
+    """Load the image that --kernel names, which may lie in a package."""
     try:
         with named_files.opened(path, LARGEST_TOTAL):
             (source,) = inputs.find(path).sources

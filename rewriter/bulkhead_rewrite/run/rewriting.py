@@ -99,7 +99,7 @@ def rewrite(
         may_fail=partial(_may_fail, exclusions, keep_going),
     )
     settings = replace(settings, rehash=rehash)
-    signer = _signer(sign_key, sign_command, sign_cert, sign_hash, unsigned)
+    signer = choose_signer(sign_key, sign_command, sign_cert, sign_hash, unsigned)
     job = RewriteJob(settings, signer, unsigned, dry_run, keep_going, allow_list=allow_list)
     if policy is not None:
         from ..policy.policy_set import PolicySet
@@ -183,13 +183,14 @@ def _nothing_done(found: inputs.Input, errors: Sequence[Skipped]) -> InputError:
     return shared_error(first.reason, first.path, count)
 
 
-def _signer(
+def choose_signer(
     key: StrPath | None,
     command: str | None,
     certificate: StrPath | None,
     digest: str | None,
     unsigned: bool,
 ) -> Signer | None:
+    """Return the signer that the options name, or None if they name none."""
     if key is None and command is None and certificate is None and digest is None:
         return None
     if unsigned:

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 
 # From disturb.c.
 Event = IntEnum("Event", "INTERRUPT NMI SLEEP PREEMPTION MIGRATION", start=0)
+NMI_STORM = len(Event)
 
 
 def disturbed(driver: Driver, module: str, event: Event, target: int) -> Outcome:
@@ -47,6 +48,13 @@ def test_rights_are_the_same_after(driver, event):
 
     allowed(disturbed(driver, "granted", event, target))
     assert driver.peek(target) == VALUE
+
+
+def test_an_nmi_that_the_monitor_defers_arrives_though_the_module_calls_nothing(driver):
+    before = int(companion.status(driver.guest)["deferred-nmis"])
+    allowed(disturbed(driver, "strict", NMI_STORM, driver.address("strict:own_slots")))
+    assert driver.call("core:count_late_nmis") == 0
+    assert int(companion.status(driver.guest)["deferred-nmis"]) > before
 
 
 @pytest.mark.parametrize("module", ["strict", "logging"])

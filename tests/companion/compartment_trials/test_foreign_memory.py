@@ -74,6 +74,18 @@ def test_a_store_to_an_object_of_the_core(driver):
     assert_needs_grant(driver, target, "kmalloc:trial_driver:core_object 0 8")
 
 
+def test_no_grant_reaches_an_object_that_has_been_freed(driver):
+    # Something else may have allocated it by then, and it then has another name.
+    for _ in range(5):
+        target = driver.call("core:core_object")
+        allowed(driver.attempt("granted:store", target, VALUE))
+        driver.call("core:core_free", target)
+        violation = killed_for(driver.attempt("granted:store", target, VALUE))
+        if violation.target == "write slab:free-object 0 1":
+            return
+    raise AssertionError(violation)
+
+
 @pytest.mark.parametrize(
     ("how", "offset", "size"),
     [("store_byte", 7, 1), ("store_byte", 16, 1), ("store", 7, 8), ("store", 9, 8)],

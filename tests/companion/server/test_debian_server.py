@@ -1,6 +1,7 @@
 """Debian 13 with the kernel's package: UEFI, Secure Boot, systemd, sshd, nginx and nftables."""
 
 import os
+import re
 import shutil
 from http.client import HTTPConnection
 from pathlib import Path
@@ -10,8 +11,8 @@ import pytest
 from bulkhead_verify.errors import LostGuest
 from support.cache import BUILD, CHECKOUT
 from support.guests.ways_in import SNAKEOIL
-from support.kernels import companion
-from support.pks import health
+from support.kernels import apt, companion
+from support.pks import compartments, health
 from support.process import run
 from support.system import server
 
@@ -23,6 +24,20 @@ SOON = "(sleep 3; systemctl --no-block {}) >/dev/null 2>&1 &"
 TRACKING = """nft add rule inet filter input ct state established,related accept
 nft add rule inet filter input tcp dport 80 ct state new counter accept
 """
+# A name server on another host, which is asked over IPv6.
+NAME_SERVICE = """set -e
+ip netns add client
+ip netns add names
+ip -n client link add asking up type veth peer name answering netns names
+ip -n client address add fd00:7::1/64 dev asking nodad
+ip -n names address add fd00:7::53/64 dev answering nodad
+ip -n names link set answering up
+ip netns exec names dnsmasq --no-resolv --no-hosts --host-record=printer.test,fd00:7::99
+echo 'nameserver fd00:7::53' >/etc/resolv.conf
+ip netns exec client ping -c 1 -w 60 fd00:7::53 >/dev/null
+ip netns exec client getent hosts printer.test
+"""
+ON_THE_PATH = {"virtio_blk", "virtio_net", "ext4", "ipv6", "nf_tables", "nf_conntrack"}
 
 
 def signing(directory: Path) -> dict[str, str]:
@@ -39,13 +54,11 @@ def production_package(directory: Path) -> tuple[Path, Path]:
 
 
 def package_for_tests(directory: Path) -> tuple[Path, Path]:
-    """Of the kernel that the other tests use, which spares a build. Only dummy is confined."""
-    kernel, modules = directory / "kernel", companion.modules()
-    tree = shutil.copytree(modules, kernel / "lib/modules" / modules.name, symlinks=True)
-    shutil.copytree(companion.unconfined_modules(), tree / "kernel", dirs_exist_ok=True)
-    shutil.copy(modules / "kernel/drivers/net/dummy.ko", tree / "kernel/drivers/net")
-    (kernel / "policy").write_bytes(companion.policy_for(["dummy"]))
-    (kernel / "bzImage").symlink_to(companion.bzimage())
+    """Of the kernel that the other tests use, which spares a build. Its modules are confined."""
+    kernel = directory / "kernel"
+    kernel.mkdir()
+    for name in ("bzImage", "lib", "policy"):
+        (kernel / name).symlink_to(companion.outputs() / name)
     for name in ("objects", "source.version"):
         (kernel / name).symlink_to(companion.objects().parent / name)
     said = run(PACKAGE_SCRIPT, kernel, directory / "dist", env=signing(directory))
@@ -69,16 +82,18 @@ def assert_running(guest, machine: server.Server, release: str, policies: int) -
 
 
 @pytest.mark.parametrize(
-    ("make_package", "policies"),
-    [(package_for_tests, 1), pytest.param(production_package, 0, marks=pytest.mark.accept)],
+    ("make_package", "is_confined"),
+    [(package_for_tests, True), pytest.param(production_package, False, marks=pytest.mark.accept)],
     ids=["testing", "production"],
 )
-def test_a_server_boots_serves_reboots_and_powers_off(make_package, policies, tmp_path):
+def test_a_server_boots_serves_reboots_and_powers_off(make_package, is_confined, tmp_path):
     package, image = make_package(tmp_path)
+    policies = len(compartments.in_tree_names()) * is_confined
     release = package.name.removeprefix("linux-image-").partition("_")[0]
     root = server.copy_of_system(tmp_path / "root")
     root.check("dpkg", "--install", f"/{Path(shutil.copy(package, root.path)).name}")
     shutil.copy(health.compiled(Path(__file__).with_name("bpf_programs.c"), tmp_path), root / "opt")
+    run("apt-get", *apt.suite("trixie"), "download", "hello", cwd=root / "opt")
     machine = server.Server.install(root, release, tmp_path)
 
     with machine.switch_on() as guest:
@@ -90,6 +105,13 @@ def test_a_server_boots_serves_reboots_and_powers_off(make_package, policies, tm
         assert "interpreted" not in machine.ssh("/opt/bpf_programs stay")
         # systemd has loaded some of its own.
         assert "bpf_prog_" in machine.ssh("grep 'sd_.*bpf\\]' /proc/kallsyms")
+        assert machine.ssh(NAME_SERVICE).split()[:2] == ["fd00:7::99", "printer.test"]
+        # QEMU's router advertises this prefix.
+        assert re.search(r"fec0::\S+/64 .*dynamic", machine.ssh("ip -6 address"))
+        assert "Hello, world!" in machine.ssh("dpkg --install /opt/hello_*.deb && sync && hello")
+        loaded = compartments.read(guest)
+        enforced = {name for name, each in loaded.items() if each.action == "kill" and each.entries}
+        assert enforced >= ON_THE_PATH if is_confined else loaded == {}
         health.assert_no_sequence_outside_monitor(guest, image)
         health.assert_sound(guest)
 

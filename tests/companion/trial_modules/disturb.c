@@ -12,8 +12,9 @@
 #include "trial.h"
 
 #define TICK_NS		(100 * NSEC_PER_USEC)
+#define STORM_SIZE	400
 
-enum event { INTERRUPT, NMI, SLEEP, PREEMPTION, MIGRATION };
+enum event { INTERRUPT, NMI, SLEEP, PREEMPTION, MIGRATION, NMI_STORM };
 
 /* Set once the event has been seen to happen. The module waits for it. */
 bool trial_disturbed;
@@ -59,11 +60,18 @@ static enum hrtimer_restart on_interrupt(struct hrtimer *unused)
 	return HRTIMER_NORESTART;
 }
 
+static enum hrtimer_restart again(struct hrtimer *unused)
+{
+	hrtimer_forward_now(&timer, TICK_NS);
+	return HRTIMER_RESTART;
+}
+
 static atomic_t nmis_sent;
 
 static int on_nmi(unsigned int type, struct pt_regs *regs)
 {
-	see_if_in_module(regs);
+	if (event == NMI)
+		see_if_in_module(regs);
 	return atomic_xchg(&nmis_sent, 0) ? NMI_HANDLED : NMI_DONE;
 }
 
@@ -73,6 +81,32 @@ static long on_its_cpu(void *unused)
 	if (task->nivcsw > switches && task_is_running(task))
 		see();
 	return 0;
+}
+
+static u64 late_nmis;
+
+/* With a fast timer, many of these arrive while the monitor suspends or resumes the module. */
+static void storm(void)
+{
+	unsigned long deadline;
+	int i;
+
+	smp_call_function_single(0, start_timer, again, true);
+	for (late_nmis = 0, i = 0; i < STORM_SIZE && !late_nmis; i++) {
+		atomic_set(&nmis_sent, 1);
+		apic->send_IPI(0, NMI_VECTOR);
+		for (deadline = jiffies + 10 * HZ; atomic_read(&nmis_sent) && !late_nmis; )
+			late_nmis = time_after(jiffies, deadline);
+		usleep_range(50, 500);
+	}
+	hrtimer_cancel(&timer);
+	atomic_set(&nmis_sent, 0);
+	see();
+}
+
+static u64 count_late_nmis(void)
+{
+	return late_nmis;
 }
 
 static void try_event(void)
@@ -86,6 +120,9 @@ static void try_event(void)
 	case NMI:
 		if (!atomic_xchg(&nmis_sent, 1))
 			apic->send_IPI(0, NMI_VECTOR);
+		break;
+	case NMI_STORM:
+		storm();
 		break;
 	case SLEEP:
 		if (task->nvcsw > switches)
@@ -107,7 +144,7 @@ static void disturb(struct work_struct *work)
 		msleep(1);
 	switches = event == SLEEP ? task->nvcsw : task->nivcsw;
 
-	if (event == NMI)
+	if (event == NMI || event == NMI_STORM)
 		register_nmi_handler(NMI_LOCAL, on_nmi, 0, "trial");
 	/* Pairs with see(). */
 	while (!smp_load_acquire(&is_seen) || atomic_read(&nmis_sent)) {
@@ -115,7 +152,7 @@ static void disturb(struct work_struct *work)
 			try_event();
 		msleep(1);
 	}
-	if (event == NMI)
+	if (event == NMI || event == NMI_STORM)
 		unregister_nmi_handler(NMI_LOCAL, "trial");
 	WRITE_ONCE(trial_disturbed, true);
 }
@@ -175,12 +212,6 @@ EXPORT_SYMBOL_GPL(trial_ticks);
 
 static bool is_contending;
 
-static enum hrtimer_restart again(struct hrtimer *unused)
-{
-	hrtimer_forward_now(&timer, TICK_NS);
-	return HRTIMER_RESTART;
-}
-
 /*
  * QEMU's CPUs take turns. This one's ends at each cpu_relax(), and the other's at
  * each interrupt, wherever it then is. The timer only makes those more frequent.
@@ -216,5 +247,5 @@ static u64 contended(u64 (*update)(u64, u64), u64 how, u64 ticks)
 
 const struct operation disturb_operations[] = {
 	OPERATION(disturbed), OPERATION(handler_rights), OPERATION(core_rights),
-	OPERATION(unblock), OPERATION(contended), { }
+	OPERATION(unblock), OPERATION(contended), OPERATION(count_late_nmis), { }
 };

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The core's part in the trials: targets, deputies, and arrangements of memory. */
 #include <linux/cred.h>
+#include <linux/fs.h>
 #include <linux/delay.h>
 #include <linux/mm.h>
 #include <linux/sched/task.h>
@@ -193,7 +194,13 @@ static u64 core_free(void *object)
 	return 0;
 }
 
+static u64 core_file(void)
+{
+	return (u64)filp_open("/dev/null", O_RDWR, 0);
+}
+
 const struct operation scene_operations[] = {
+	OPERATION(core_file),
 	OPERATION(peek), OPERATION(poke), OPERATION(lent), OPERATION(lend_frame),
 	OPERATION(lend_credential), OPERATION(core_object), OPERATION(neighbours),
 	OPERATION(recycled), OPERATION(alias), OPERATION(register_gate), OPERATION(repeat),

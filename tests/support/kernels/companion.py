@@ -27,7 +27,7 @@ from support.kernels import kbuild, qemu
 from support.process import run
 
 BUILD_SCRIPT = CHECKOUT / "kernel-config/build.sh"
-STORED_POLICIES = CHECKOUT / "kernel-config/policies"
+UNCONFINED = CHECKOUT / "kernel-config/config/unconfined"
 # Only Intel makes PKS. QEMU's model of this CPU leaves it out.
 CPU_WITHOUT_PKS = "SapphireRapids"
 CPU = f"{CPU_WITHOUT_PKS},+pks"
@@ -56,7 +56,7 @@ def bzimage() -> Path:
 
 
 def modules() -> Path:
-    """lib/modules/VERSION, rewritten and signed. Those with a stored policy are confined."""
+    """lib/modules/VERSION, rewritten and signed. All but UNCONFINED are confined."""
     (directory,) = (outputs() / "lib/modules").iterdir()
     return directory
 
@@ -93,7 +93,7 @@ def unconfined_modules() -> Path:
 
 
 def policies() -> Path:
-    """The stored policies, bound to original_modules()."""
+    """The policies that were derived for original_modules()."""
     return outputs() / "policies"
 
 
@@ -139,12 +139,16 @@ class Confined:
 
 
 def confine(
-    linked: Iterable[Path], directory: Path, stored: Path | Mapping[str, str] | None = None
+    linked: Iterable[Path],
+    directory: Path,
+    stored: Path | Mapping[str, str] | None = None,
+    derived: Sequence[str] = (),
 ) -> Confined:
     """Confine, rewrite and sign copies of some modules in the new `directory`.
 
     Each is from original_modules(), or from `build_module(..., "CFLAGS_MODULE=-g")`. `stored` is
-    what `policy generate --from` takes, or the rules of each module by its name.
+    what `policy generate --from` takes, or the rules of each module by its name. The modules in
+    `derived` get derived rules too.
     """
     originals, bound, tree = (directory / name for name in ("linked", "policies", "modules"))
     originals.mkdir(parents=True)
@@ -162,6 +166,10 @@ def confine(
             (stored / f"{name}.policy").write_text(f"policy-format 1\n{text}\n")
     keep = ("--from", stored) if stored else ()
     run(COMMAND, "policy", "generate", originals, "-o", bound, *keep)
+    if derived:
+        deriving = "--kernel", vmlinux(), "--action", "kill", *keep
+        files = (originals / f"{name}.ko" for name in derived)
+        run(COMMAND, "policy", "generate", *files, "-o", bound, *deriving)
     target = "--kernel", vmlinux(), "--modules", modules()
     run(COMMAND, "rewrite", originals, "-o", tree, "--unsigned", "--policy", bound, *target)
     confined = tuple(sorted(tree.glob("*.ko")))
@@ -180,6 +188,10 @@ def sign(module: Path) -> None:
 
 def module_names() -> list[str]:
     return sorted(ModuleTree(modules()).paths)
+
+
+def confinable_names() -> list[str]:
+    return sorted(set(module_names()) - set(UNCONFINED.read_text().splitlines()))
 
 
 def machine(

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,7 @@ def build(
     sources: Mapping[str, str],
     rules: Mapping[str, str],
     generated: Mapping[str, str] | None = None,
+    derived: Sequence[str] = (),
 ) -> Built:
     """The driver, and a module of each name in `sources`. Those with `rules` are confined."""
     tree = directory / "source"
@@ -52,7 +53,7 @@ def build(
     modules, policy = {}, companion.policy()
     if rules:
         linked = [tree / f"{name}.ko" for name in rules]
-        confined = companion.confine(linked, directory / "confined", rules)
+        confined = companion.confine(linked, directory / "confined", rules, derived)
         modules, policy = {path.stem: path for path in confined.modules}, confined.policy
     plain = directory / "unconfined"
     plain.mkdir()

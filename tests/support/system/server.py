@@ -21,6 +21,7 @@ from support.system.bare_root import BareRoot
 PATIENCE = 900
 _SERVICES = ("systemd-sysv", "udev", "dbus", "initramfs-tools", "zstd", "openssh-server", "nginx")
 _TOOLS = ("nftables", "iproute2", "procps", "sudo", "stress-ng", "python3-minimal", "bc", "psmisc")
+_NETWORK_TOOLS = ("dnsmasq-base", "iputils-ping", "ethtool", "jq", "socat", "netcat-openbsd")
 _LIBRARIES = ("libc6-i386", "lib32gcc-s1", "libcap2", "libnuma1", "liburing2")
 _FILES = {
     "etc/fstab": "/dev/vda / ext4 defaults 0 1\n/dev/vdb1 /efi vfat ro 0 0\n",
@@ -38,7 +39,7 @@ def installed_system() -> BareRoot:
     def fill(directory):
         root = BareRoot.make("trixie", directory / "root")
         put(root / "usr/sbin/policy-rc.d", b"#!/bin/sh\nexit 101\n").chmod(0o755)
-        root.install(*_SERVICES, *_TOOLS, *_LIBRARIES)
+        root.install(*_SERVICES, *_TOOLS, *_NETWORK_TOOLS, *_LIBRARIES)
         root.check("apt-get", "clean")
         for place, text in (disk_image.FILES | _FILES).items():
             put(root / place, text.encode())
@@ -87,7 +88,7 @@ class Server:
         entry = f"linux /vmlinuz\ninitrd /initrd\noptions {arguments}\n"
         put(partition / "loader/entries/server.conf", entry.encode())
 
-        ssh, http = _free_port(), _free_port()
+        ssh, http = free_port(), free_port()
         forwards = f"hostfwd=tcp:127.0.0.1:{ssh}-:22,hostfwd=tcp:127.0.0.1:{http}-:80"
         variables = shutil.copy(OVMF / "OVMF_VARS_4M.snakeoil.fd", directory)
         disk = make_disk(root.path, directory / "disk")
@@ -122,7 +123,7 @@ def secure_boot_key(directory: Path) -> Path:
     return key
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 

@@ -40,9 +40,11 @@ def boot_test(
     boots: int = 1,
     run_workload: bool = True,
     timeout: float = TIMEOUT_SECONDS,
+    work: workload.UserWork | None = None,
 ) -> BootTest:
     """Boot the subject `boots` times. A guest that fails is a result, not an exception."""
-    initramfs = _initramfs_for(subject)
+    initramfs, work = _initramfs_for(subject), work or workload.UserWork()
+    work.add_to(initramfs)
     return BootTest(
         str(subject.kernel),
         machine.cpu,
@@ -51,7 +53,7 @@ def boot_test(
         static.builtin_allow,
         static.gaps,
         tuple(
-            _boot_once(subject, static, machine, initramfs, run_workload, timeout)
+            _boot_once(subject, static, machine, initramfs, run_workload, work, timeout)
             for _ in range(boots)
         ),
     )
@@ -75,6 +77,7 @@ def _boot_once(
     machine: Machine,
     initramfs: Initramfs,
     run_workload: bool,
+    work: workload.UserWork,
     timeout: float,
 ) -> Boot:
     modules: list[Step] = []
@@ -83,11 +86,12 @@ def _boot_once(
     audit: LiveAudit | None = None
     monitor: MonitorStatus | None = None
     try:
-        with boot(subject.kernel, initramfs, machine, timeout=timeout) as guest:
+        with boot(subject.kernel, initramfs, machine, qemu_options=work.qemu_options, timeout=timeout) as guest:
             monitor = companion.status(guest) if subject.monitor else None
             modules += workload.load(guest, subject.modules, timeout)
             if run_workload:
                 steps += workload.smoke(guest, timeout, monitor is not None and monitor.is_on)
+            steps += work.run(guest, timeout)
             snapshot = capture(guest.monitor, address_spaces=monitor is not None)
             audit = audit_snapshot(guest, subject, snapshot, static)
             monitor = companion.status(guest) if subject.monitor else None

@@ -1,12 +1,15 @@
-"""Load the modules and run the smoke workload, as far as the kernel supports it."""
+"""Load the modules, and run the smoke workload and the user's own."""
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 from ..vm.guest import Guest, Result
+from ..vm.initramfs import Initramfs
 from ..vm.modules import Module
 from .results import Outcome, Step
 
@@ -23,6 +26,27 @@ class SmokeStep(NamedTuple):
     command: str
     probe: str
     needs: str
+
+
+@dataclass(frozen=True)
+class UserWork:
+    """The user's scripts by their names, and what they need in the guest."""
+
+    scripts: Mapping[str, str] = field(default_factory=dict)
+    programs: Sequence[Path] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    qemu_options: Sequence[str] = ()
+
+    def add_to(self, initramfs: Initramfs) -> None:
+        for program in self.programs:
+            initramfs.add_program(program)
+        for path, content in self.files.items():
+            initramfs.add_file(path, content)
+
+    def run(self, guest: Guest, timeout: float) -> Iterator[Step]:
+        for name, script in self.scripts.items():
+            result = guest.run(script, timeout)
+            yield Step(name, "failed", _last_line(result)) if result.status else Step(name, "passed")
 
 
 # Where neighbouring steps run the same script, the first that the kernel supports is chosen.

@@ -6,6 +6,7 @@
 #include <linux/execmem.h>
 #include <linux/mm_types.h>
 
+struct bulkhead_tag;
 struct kmem_cache;
 struct module;
 struct vm_struct;
@@ -41,7 +42,6 @@ void bulkhead_journal_audit(u16 type, const char *text, size_t length);
 /* The allocators pass memory from a compartment's private heap to these. */
 bool bulkhead_heap_free(const void *object);
 size_t bulkhead_heap_size(const void *object);
-void bulkhead_percpu_freed(void __percpu *ptr);
 
 /* These record who allocated an object, so that a grant can name the object. */
 unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int objects,
@@ -49,6 +49,21 @@ unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int object
 void bulkhead_tag_object(struct kmem_cache *cache, void *object, unsigned long caller);
 void bulkhead_tag_area(struct vm_struct *area);
 void bulkhead_release_area(const void *start);
+void bulkhead_tag_large_object(void *object, unsigned long caller);
+void bulkhead_inherit(const void *object, const void *parent);
+int bulkhead_tag_percpu(void __percpu *ptr, size_t size, unsigned long caller, gfp_t gfp);
+void bulkhead_untag_percpu(void __percpu *ptr);
+int bulkhead_tag_device(struct vm_struct *area);
+void bulkhead_untag_device(struct vm_struct *area);
+
+extern struct bulkhead_tag *bulkhead_page_tags;	/* one for each frame; NULL without a policy */
+void __bulkhead_tag_pages(struct page *page, unsigned int order, unsigned long caller);
+
+static inline void bulkhead_tag_pages(struct page *page, unsigned int order, unsigned long caller)
+{
+	if (bulkhead_page_tags && page)
+		__bulkhead_tag_pages(page, order, caller);
+}
 
 #else
 
@@ -75,7 +90,6 @@ static inline int bulkhead_seal_jit_area(void *start, size_t size) { return 0; }
 static inline void bulkhead_journal_audit(u16 type, const char *text, size_t length) { }
 static inline bool bulkhead_heap_free(const void *object) { return false; }
 static inline size_t bulkhead_heap_size(const void *object) { return 0; }
-static inline void bulkhead_percpu_freed(void __percpu *ptr) { }
 
 static inline unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int objects,
 						 unsigned int order)
@@ -90,6 +104,22 @@ static inline void bulkhead_tag_object(struct kmem_cache *cache, void *object,
 
 static inline void bulkhead_tag_area(struct vm_struct *area) { }
 static inline void bulkhead_release_area(const void *start) { }
+static inline void bulkhead_tag_large_object(void *object, unsigned long caller) { }
+static inline void bulkhead_inherit(const void *object, const void *parent) { }
+
+static inline int bulkhead_tag_percpu(void __percpu *ptr, size_t size, unsigned long caller,
+				      gfp_t gfp)
+{
+	return 0;
+}
+
+static inline void bulkhead_untag_percpu(void __percpu *ptr) { }
+static inline int bulkhead_tag_device(struct vm_struct *area) { return 0; }
+static inline void bulkhead_untag_device(struct vm_struct *area) { }
+
+static inline void bulkhead_tag_pages(struct page *page, unsigned int order, unsigned long caller)
+{
+}
 
 #endif
 

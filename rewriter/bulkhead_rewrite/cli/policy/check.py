@@ -1,21 +1,35 @@
 """The `policy check` command, which reviews policies against the modules that they are for."""
 
+from __future__ import annotations
+
 import argparse
+import os
+from typing import TYPE_CHECKING
 
 from .. import options
 from . import shared
+
+if TYPE_CHECKING:
+    from ...formats.btf import Btf
+    from ...policy import Policy
+    from ...policy.facts import Facts
+    from ...policy.survey import Survey
+
+_MOST_SITES = 5
 
 
 def parser() -> options.Parser:
     parser = shared.new_parser(
         "check",
-        "Find what is stale, forbidden or coarse in policies.",
+        "Find what is stale, forbidden or coarse, and measure what is covered.",
         "bound --linked linked",
         "exit status:\n  0  no problem\n  1  a problem, or with --strict a caution\n  2  error\n",
     )
     shared.add_policies(parser)
     shared.add_paths(parser, "--linked", "the modules as linked")
     parser.add_argument("--strict", action="store_true", help="fail on cautions too")
+    parser.add_argument("--sites", action="store_true", help="list every site that is not covered")
+    shared.add_kernel(parser, "the kernel, whose types let more sites be understood")
     shared.add_base(parser)
     parser.set_defaults(run=run)
     return parser
@@ -23,18 +37,24 @@ def parser() -> options.Parser:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print each problem and caution. Return 1 for a problem, or with --strict for a caution."""
+    from ...policy import facts, survey
+    from ...policy.analysis.types import Types
     from ...policy.check import check
 
-    policies, base = shared.read_policies(arguments.policies), shared.base_btf(arguments)
+    policies = shared.read_policies(arguments.policies)
     linked = shared.modules_of(policies, arguments.linked)
-    lines, problems = [], 0
+    base, known = _kernel_types(arguments), facts.beside(policies.values())
+    surveys = survey.survey_all({name: linked[name] for name in policies}, base and Types(base))
+    lines, problems, cautions = [], 0, 0
     for name, policy in sorted(policies.items()):
-        for line, is_problem, text in check(policy, linked[name], base):
+        found = check(policy, linked[name], base)
+        for line, is_problem, text in found:
             place = f"{policy.path}:{line}" if line else policy.path
             lines.append(f"{place}: {'problem' if is_problem else 'caution'}: {text}")
-            if is_problem:
-                problems += 1
-    cautions = len(lines) - problems
+        problems += sum(each.is_problem for each in found)
+        cautions += sum(not each.is_problem for each in found)
+        if not any(each.is_problem for each in found):
+            lines += _measures(policy, surveys[name], known, arguments.sites)
     counts = (
         shared.counted(problems, "problem", "problems"),
         shared.counted(cautions, "caution", "cautions"),
@@ -43,3 +63,26 @@ def run(arguments: argparse.Namespace) -> int:
         [*lines, f"{shared.counted(len(policies), 'policy', 'policies')}: {', '.join(counts)}"]
     )
     return 1 if problems or (cautions and arguments.strict) else 0
+
+
+def _kernel_types(arguments: argparse.Namespace) -> Btf | None:
+    """The kernel's BTF may also lie among the modules, as `make kernel` leaves it."""
+    from ...policy.modules import read_btf
+
+    if arguments.kernel:
+        return shared.read_kernel(arguments).types.btf
+    among = filter(os.path.isfile, (os.path.join(it, "vmlinux.btf") for it in arguments.linked))
+    return shared.base_btf(arguments) or next(map(read_btf, among), None)
+
+
+def _measures(policy: Policy, survey: Survey, known: Facts, lists_all: bool) -> list[str]:
+    """Return the lines about a sound policy's coverage and reach."""
+    from ...policy import coverage, generate, reach
+
+    bound = policy if policy.sha256 else generate.bind(survey.module, survey.types.btf, policy)
+    covered = coverage.measure(bound, survey, known)
+    shown = covered.open if lists_all else covered.open[:_MOST_SITES]
+    lines = [f"{policy.path}: {covered}", *(f"    {it.place} {it.what}" for it in shown)]
+    if len(shown) < len(covered.open):
+        lines.append(f"    and {len(covered.open) - len(shown)} more, which --sites lists")
+    return [*lines, f"{policy.path}: {reach.describe(bound)}"]

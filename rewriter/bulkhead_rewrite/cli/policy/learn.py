@@ -3,7 +3,7 @@
 import argparse
 
 from ...errors import InputError, file_errors
-from .. import options
+from .. import guest_work, options
 from . import shared
 
 
@@ -25,16 +25,7 @@ def parser() -> options.Parser:
         parser, "--modules", "a directory of confined modules, for `load`", required=False
     )
     add("--policy", metavar="FILE", type=path, help="what `policy compile` made for them")
-    shared.add_paths(parser, "--workload", "a script for the guest's `sh -e`", required=False)
-    shared.add_paths(parser, "--program", "a program for the guest's /bin", required=False)
-    add(
-        "--file",
-        metavar="GUEST=HOST",
-        type=_file,
-        action="append",
-        default=[],
-        help="copy the file HOST to the path GUEST; may be repeated",
-    )
+    guest_work.add_options(parser)
     add("--append", metavar="TEXT", default="", help="add to the kernel's command line")
     add("--memory", metavar="MIB", type=count, help="(default: 1024, and room for the modules)")
     add("--timeout", metavar="SECONDS", type=count, default=600, help="per script (default: 600)")
@@ -88,13 +79,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if refused else 0
 
 
-def _file(text: str) -> tuple[str, str]:
-    inside, _, outside = text.partition("=")
-    if not inside.startswith("/") or not outside:
-        raise argparse.ArgumentTypeError(f"{text!r} is not /PATH/IN/GUEST=FILE")
-    return inside, outside
-
-
 def _run_trial(arguments: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
     from ...files.outputs import write_document
     from ...policy import trial
@@ -108,9 +92,7 @@ def _run_trial(arguments: argparse.Namespace) -> tuple[str, tuple[str, ...]]:
             kernel=arguments.kernel,
             modules=arguments.modules,
             policy=arguments.policy,
-            workloads=arguments.workload,
-            programs=arguments.program,
-            files=dict(arguments.file),
+            work=guest_work.read(arguments),
             append=arguments.append,
             memory_mib=arguments.memory,
             timeout=arguments.timeout,

@@ -13,6 +13,8 @@ from ..options import PROGRAM
 if TYPE_CHECKING:
     from ...formats.btf import Btf
     from ...policy import Policy
+    from ...policy.derive import Derived
+    from ...policy.kernel import Kernel
     from ...policy.modules import ModuleFile
 
 DONE = "exit status:\n  0  done\n  2  error\n"
@@ -61,6 +63,51 @@ def base_btf(arguments: argparse.Namespace) -> Btf | None:
     return read_btf(arguments.vmlinux_btf) if arguments.vmlinux_btf else None
 
 
+def add_kernel(parser: options.Parser, help: str, *, required: bool = False) -> None:
+    """Add --kernel, which `read_kernel` reads."""
+    parser.add_argument("--kernel", metavar="IMAGE", type=options.path, required=required, help=help)
+
+
+def add_action(parser: options.Parser) -> None:
+    """Add --action, which is None unless the user gives it."""
+    parser.add_argument(
+        "--action",
+        choices=("log", "kill", "halt"),
+        help="on a violation, unless a stored policy says (default: what coverage supports)",
+    )
+
+
+def read_kernel(arguments: argparse.Namespace) -> Kernel:
+    """Read the image that --kernel names, with its BTF."""
+    from ...policy.kernel import Kernel
+    from ...run.choices import read_kernel
+
+    return Kernel(arguments.kernel, read_kernel(arguments.kernel))
+
+
+def actions(derived: Derived) -> list[str]:
+    """Return a line for each module, with its action and the reason for it."""
+    from ...policy.coverage import ENOUGH_TO_KILL
+
+    lines = []
+    for policy in sorted(derived.policies, key=lambda each: each.module):
+        covered, interfaces = derived.coverage[policy.module], derived.interfaces[policy.module]
+        why = f"since {covered}"
+        if policy.action != covered.action:
+            why = f"as you chose; {covered}"
+        elif policy.action == "log":
+            why = f"since only {covered}, and kill takes {ENOUGH_TO_KILL:.0%}"
+        lines.append(f"{policy.module}: {policy.action}, {why}")
+        if covered.has_vector_stores:
+            lines.append(
+                "    warning: a vector store to shared memory kills the task under any action, "
+                "and this module may make one; leave it unconfined"
+            )
+        if interfaces:
+            lines.append(f"    interfaces: {', '.join(interfaces)}")
+    return lines
+
+
 def read_policies(paths: list[str]) -> dict[str, Policy]:
     """Read the policies at `paths`, by module name. A later path overrides an earlier one."""
     from ...policy import load_all
@@ -71,6 +118,13 @@ def read_policies(paths: list[str]) -> dict[str, Policy]:
             raise InputError("holds no NAME.policy; make some with `policy generate`", path)
         policies |= found
     return policies
+
+
+def require_some(stored: dict[str, Policy], modules: dict[str, ModuleFile], path: str) -> None:
+    """Refuse stored policies of which none would be used."""
+    if stored and stored.keys().isdisjoint(modules):
+        problem = "has no policy for any of these modules; name each file after its module"
+        raise InputError(problem, path)
 
 
 def modules_of(policies: dict[str, Policy], paths: list[str]) -> dict[str, ModuleFile]:

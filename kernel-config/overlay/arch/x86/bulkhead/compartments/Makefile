@@ -3,6 +3,6 @@
 # For the layout of a slab, and the loader's lookup of exports.
 ccflags-y := -I$(srctree)/mm -I$(srctree)/kernel
 
-obj-y += access.o allocators.o crossing.o emulate.o switch_gates.o heap.o learn.o load.o
-obj-y += policy.o report.o stacks.o symbols.o tags.o targets.o unwind.o
+obj-y += access.o allocators.o calls.o crossing.o emulate.o heap.o learn.o load.o loans.o
+obj-y += policy.o ranges.o report.o stacks.o switch_gates.o symbols.o tags.o targets.o unwind.o
 obj-$(CONFIG_BULKHEAD_SELFTEST:m=y) += probe.o

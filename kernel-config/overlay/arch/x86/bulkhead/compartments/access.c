@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Checking a compartment's stores to shared memory, its frees and its calls against its policy. */
-#include <linux/hash.h>
+/* Checking a compartment's stores to shared memory, and its frees, against its policy. */
+#include <linux/fs.h>
 #include <linux/mm.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
@@ -8,16 +8,16 @@
 
 #include "compartments.h"
 
-/* This is not on the stack, which may be deep already. Interrupts are off while it is in use. */
+/* These are not on the stack, which may be deep already. Interrupts are off during their use. */
 static DEFINE_PER_CPU(struct target, scratch_target);
+static DEFINE_PER_CPU(struct target, asked_target);
 
 /*
  * Learn or report the rule that the policy lacks. Returns, with interrupts still off,
  * only if the module may go on without it.
  */
-static __printf(7, 8) void lacks_rule(struct domain *domain, bool may_learn,
-				      enum bulkhead_violation kind, u64 address, u64 value,
-				      unsigned long ip, const char *format, ...)
+void bulkhead_lacks_rule(struct domain *domain, bool may_learn, enum bulkhead_violation kind,
+			 u64 address, u64 value, unsigned long ip, const char *format, ...)
 {
 	char *rule = this_cpu_ptr(&scratch_target)->rule;
 	va_list args;
@@ -30,26 +30,84 @@ static __printf(7, 8) void lacks_rule(struct domain *domain, bool may_learn,
 		bulkhead_violation(domain, kind, address, value, ip, rule);
 }
 
-static bool is_allowed(struct domain *domain, const struct target *target, size_t size)
+static bool is_granted(struct domain *domain, const char *name, unsigned long offset, size_t size)
 {
 	const struct rule *rule = NULL;
 
-	if (target->access != GRANTABLE)
-		return target->access == OWN;
-	while ((rule = bulkhead_find_rule(domain->id, RULE_WRITE, target->name, rule)))
-		if (target->is_shapeless ||
-		    (target->offset >= rule->low && target->offset + size <= rule->high))
+	while ((rule = bulkhead_find_rule(domain->id, RULE_WRITE, name, rule)))
+		if (offset >= rule->low && offset + size <= rule->high)
 			return true;
 	return false;
+}
+
+/* Whether a rule of @kind names the target's class, or the target's owner admits the module. */
+static bool has_class(struct domain *domain, enum rule_kind kind, const struct target *target)
+{
+	return (target->class[0] && bulkhead_find_rule(domain->id, kind, target->class, NULL)) ||
+	       (target->owner &&
+		bulkhead_find_rule(target->owner, RULE_ADMIT, domain->compartment->name, NULL));
+}
+
+static bool is_granted_whole(struct domain *domain, const struct target *target)
+{
+	return (target->is_shapeless &&
+		bulkhead_find_rule(domain->id, RULE_WRITE, target->name, NULL)) ||
+	       has_class(domain, RULE_WRITE, target);
+}
+
+/*
+ * A file system keeps its inodes wherever it likes, so no name finds them all. But an inode's
+ * own mapping points back at it, and that tells an inode from any other memory.
+ */
+static bool is_granted_in_inode(struct domain *domain, unsigned long address, size_t size)
+{
+	const struct rule *rule = NULL;
+	unsigned long inode, host;
+
+	while ((rule = bulkhead_find_rule(domain->id, RULE_WRITE, "inode:any", rule))) {
+		inode = ALIGN_DOWN(address - rule->low, __alignof__(struct inode));
+		for (; address - inode + size <= min(rule->high, sizeof(struct inode));
+		     inode -= __alignof__(struct inode))
+			if (bulkhead_peek(inode + offsetof(struct inode, i_data.host), &host) &&
+			    host == inode)
+				return true;
+	}
+	return false;
+}
+
+static bool is_allowed(struct domain *domain, const struct target *target, unsigned long address,
+		       size_t size)
+{
+	unsigned long in_task = address - (unsigned long)current;
+
+	if (target->access == OWN)
+		return true;
+	if (target->access == GRANTABLE &&
+	    ((!target->is_shapeless && is_granted(domain, target->name, target->offset, size)) ||
+	     is_granted_whole(domain, target) ||
+	     (in_task < sizeof(*current) && is_granted(domain, "task:current", in_task, size))))
+		return true;
+	return target->is_lendable && (bulkhead_is_lent(domain, target, address, size) ||
+				       is_granted_in_inode(domain, address, size));
 }
 
 /* Whether the policy allows a store within one object. Interrupts must be off. */
 bool bulkhead_may_store(struct domain *domain, unsigned long address, size_t size)
 {
-	struct target *target = this_cpu_ptr(&scratch_target);
+	struct target *target = this_cpu_ptr(&asked_target);
 
 	bulkhead_describe(domain, address, target);
-	return is_allowed(domain, target, size);
+	return is_allowed(domain, target, address, size);
+}
+
+static void refuse_store(struct domain *domain, const struct target *target, unsigned long address,
+			 size_t size, unsigned long ip)
+{
+	bulkhead_lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_STORE, address, size, ip,
+			    "write %s %lu %zu", target->name, target->offset,
+			    target->is_shapeless ? 1 : size);
+	if (target->access == NOT_WRITABLE)
+		bulkhead_stop_task(domain->compartment);
 }
 
 void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
@@ -64,16 +122,25 @@ void bulkhead_check_store(struct domain *domain, unsigned long address, size_t s
 	for (; size; address += part, size -= part) {
 		bulkhead_describe(domain, address, target);
 		part = min(size, target->extent);
-		if (is_allowed(domain, target, part))
-			continue;
-
-		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_STORE, address, part, ip,
-			   "write %s %lu %zu", target->name, target->offset,
-			   target->is_shapeless ? 1 : part);
-		if (target->access == NOT_WRITABLE)
-			bulkhead_stop_task(domain->compartment);
+		if (!is_allowed(domain, target, address, part))
+			refuse_store(domain, target, address, part, ip);
 	}
 	local_irq_restore(flags);
+}
+
+/* Check a store of eight bytes, whose value may be a pointer. Interrupts must be off. */
+void bulkhead_check_word(struct domain *domain, unsigned long address, unsigned long value,
+			 unsigned long ip)
+{
+	struct target *target = this_cpu_ptr(&scratch_target);
+
+	bulkhead_describe(domain, address, target);
+	if (target->extent < sizeof(value))
+		bulkhead_check_store(domain, address, sizeof(value), ip);
+	else if (!is_allowed(domain, target, address, sizeof(value)) &&
+		 !(target->is_lendable && bulkhead_is_link(domain, address, value)))
+		refuse_store(domain, target, address, sizeof(value), ip);
+	bulkhead_check_pointer(domain, target, value, ip);
 }
 
 /* How the memory at @address can be freed; 0 if no allocation starts there. */
@@ -83,7 +150,7 @@ static unsigned int ways_to_free(unsigned long address, const struct target *tar
 	struct page *page;
 
 	if (address < PAGE_OFFSET)
-		return target->access != OWN || bulkhead_is_private_percpu(address) ?
+		return target->access != OWN || target->start == address + per_cpu_offset(0) ?
 		       FREE_PERCPU : 0;
 
 	if (is_vmalloc_addr((void *)address)) {
@@ -124,55 +191,14 @@ void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned lon
 			  target);
 	if (target->access != OWN &&
 	    (target->access != GRANTABLE ||
-	     !bulkhead_find_rule(domain->id, RULE_FREE, target->name, NULL)))
-		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_FREE, address, 0, ip,
-			   "free %s", target->name);
+	     (!bulkhead_find_rule(domain->id, RULE_FREE, target->name, NULL) &&
+	      !has_class(domain, RULE_FREE, target))))
+		bulkhead_lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_FREE, address,
+				    0, ip, "free %s", target->name);
 	if (!(ways_to_free(address, target) & kinds))
 		bulkhead_fatal_violation(domain, BULKHEAD_BAD_FREE, address, 0, ip,
 					 "no allocation that this function can free");
 	local_irq_restore(flags);
-}
-
-/* An import reached through a pointer keeps its clauses. */
-static const struct rule *find_exit(struct domain *domain, unsigned long function)
-{
-	const struct rule *rule = &bulkhead_rules[domain->compartment->first_rule];
-
-	for (; rule < &bulkhead_rules[domain->compartment->end_rule]; rule++)
-		if (rule->kind == RULE_EXIT && rule->target == function)
-			return rule;
-	return NULL;
-}
-
-/*
- * Return the rule that allows an indirect call, or NULL if there is none and the
- * policy only logs.
- */
-const struct rule *bulkhead_check_call(struct domain *domain, unsigned long function,
-				       unsigned long ip)
-{
-	u64 *known = &domain->known_calls[hash_long(function, ilog2(KNOWN_CALLS))];
-	u64 last = READ_ONCE(*known);
-	const struct rule *rule;
-	struct target *target;
-	unsigned long flags;
-
-	if (last >> 32 == (u32)function)
-		return &bulkhead_rules[(u32)last];
-
-	local_irq_save(flags);
-	target = this_cpu_ptr(&scratch_target);
-	bulkhead_describe_function(function, target);
-	rule = find_exit(domain, function);
-	if (!rule && target->access == GRANTABLE)
-		rule = bulkhead_find_rule(domain->id, RULE_CALL, target->name, NULL);
-	if (rule)
-		WRITE_ONCE(*known, function << 32 | (rule - bulkhead_rules));
-	else
-		lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_CALL, function, 0, ip,
-			   "call %s", target->name);
-	local_irq_restore(flags);
-	return rule;
 }
 
 /* Called for a fault that no key caused. Does not return if a compartment ran off its stack. */
@@ -190,7 +216,6 @@ bool bulkhead_handle_store(struct pt_regs *regs, unsigned long address)
 	struct domain *domain = bulkhead_domain_of_stack(regs->sp);
 	u64 *leaf = kernel_leaf(address);
 
-	bulkhead_raise_deferred_nmi();
 	/* The compartment was given the page after this CPU had cached the PTE. */
 	if (leaf && owner_of(entry_pfn(*leaf)) == domain->id &&
 	    held_at(entry_pfn(*leaf)) == (address & PAGE_MASK) && *leaf & _PAGE_RW)

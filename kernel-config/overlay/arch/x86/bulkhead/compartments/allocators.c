@@ -4,11 +4,23 @@
  * such help, as the core's functions know private memory when they see it; only a
  * check, where a clause cannot say what is freed.
  */
+#include <linux/dma-mapping.h>
+#include <linux/dmapool.h>
+#include <linux/etherdevice.h>
 #include <linux/kthread.h>
+#include <linux/mempool.h>
 #include <linux/mm.h>
+#include <linux/parser.h>
+#include <linux/pci.h>
+#include <linux/platform_device.h>
+#include <linux/seq_file.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 #include <linux/xarray.h>
+#include <net/netlink.h>
+#include <net/request_sock.h>
+#include <net/sock.h>
+#include <net/timewait_sock.h>
 
 #include "slab.h"
 #include "compartments.h"
@@ -133,42 +145,81 @@ static void *serve_page_address(struct call *call)
 	return claim_pages(call, as_usual(call), order);
 }
 
-static struct kmem_cache **own_cache(struct domain *domain, struct kmem_cache *cache)
-{
-	unsigned int i;
+/* The compartment that made each slab cache, by the cache's address. */
+static DEFINE_XARRAY(cache_owners);
 
-	for (i = 0; i < OWN_CACHES; i++)
-		if (READ_ONCE(domain->caches[i]) == cache)
-			return &domain->caches[i];
-	return NULL;
+unsigned int bulkhead_cache_owner(struct kmem_cache *cache)
+{
+	return xa_to_value(xa_load(&cache_owners, (unsigned long)cache / L1_CACHE_BYTES));
 }
 
-/* What the core allocates from the cache stays shared, as does a cache that does not qualify. */
+void bulkhead_forget_caches(struct domain *domain)
+{
+	unsigned long index;
+	void *entry;
+
+	xa_for_each(&cache_owners, index, entry)
+		if (xa_to_value(entry) == domain->id)
+			xa_erase(&cache_owners, index);
+}
+
+/* An @owner of 0 gives the cache up. */
+static void set_cache_owner(struct kmem_cache *cache, unsigned int owner)
+{
+	if (cache)
+		xa_store(&cache_owners, (unsigned long)cache / L1_CACHE_BYTES,
+			 owner ? xa_mk_value(owner) : NULL, GFP_KERNEL | __GFP_NOFAIL);
+}
+
 static void *serve_cache_create(struct call *call)
 {
-	struct kmem_cache *cache = as_usual(call), **slot = own_cache(call->domain, NULL);
+	struct kmem_cache *cache = as_usual(call);
 
-	if (cache && slot && !(cache->flags & SLAB_TYPESAFE_BY_RCU) &&
-	    cache->align <= HEAP_GRAIN && cache->object_size <= PAGE_SIZE)
-		cmpxchg(slot, NULL, cache);
+	set_cache_owner(cache, call->domain->id);
 	return cache;
 }
 
 static void *serve_cache_destroy(struct call *call)
 {
-	struct kmem_cache **slot = own_cache(call->domain, (void *)call->frame->di);
-
-	if (slot)
-		WRITE_ONCE(*slot, NULL);
+	set_cache_owner((void *)call->frame->di, 0);
 	return as_usual(call);
 }
 
+/* The core makes the caches for a protocol's sockets. */
+static void set_protocol_owner(struct proto *protocol, unsigned int owner)
+{
+	set_cache_owner(protocol->slab, owner);
+	if (protocol->rsk_prot)
+		set_cache_owner(protocol->rsk_prot->slab, owner);
+	if (protocol->twsk_prot)
+		set_cache_owner(protocol->twsk_prot->twsk_slab, owner);
+}
+
+static void *serve_proto_register(struct call *call)
+{
+	struct proto *protocol = (void *)call->frame->di;
+	bool makes_caches = (int)call->frame->si;
+	void *error = as_usual(call);
+
+	if (makes_caches && !(int)(long)error)
+		set_protocol_owner(protocol, call->domain->id);
+	return error;
+}
+
+static void *serve_proto_unregister(struct call *call)
+{
+	set_protocol_owner((void *)call->frame->di, 0);
+	return as_usual(call);
+}
+
+/* An object that stays in the slab has no key, and its owner's stores are emulated. */
 static void *serve_cache_alloc(struct call *call)
 {
 	struct kmem_cache *cache = (void *)call->frame->di;
 	void *object;
 
-	if (!own_cache(call->domain, cache))
+	if (bulkhead_cache_owner(cache) != call->domain->id || cache->flags & SLAB_TYPESAFE_BY_RCU ||
+	    cache->align > HEAP_GRAIN || cache->object_size > PAGE_SIZE)
 		return as_usual(call);
 	object = from_heap(call, cache->object_size);
 	if (object && cache->ctor)
@@ -176,78 +227,44 @@ static void *serve_cache_alloc(struct call *call)
 	return object;
 }
 
-/*
- * Per-CPU memory shares pages with others and cannot have a key, so the core emulates
- * its owner's stores. The index is the complement of an allocation's start, so that
- * xa_find() gives the nearest allocation below an address.
- */
-static DEFINE_XARRAY_FLAGS(percpu_owners, XA_FLAGS_LOCK_IRQ);
-
 static void *serve_percpu(struct call *call)
 {
-	unsigned long size = ARGUMENT(call, size), flags;
-	void __percpu *ptr = (void __percpu __force *)as_usual(call);
-	int error;
+	size_t size = ARGUMENT(call, size);
+	void *ptr = as_usual(call);
 
-	if (!ptr)
-		return NULL;
-	xa_lock_irqsave(&percpu_owners, flags);
-	error = xa_err(__xa_store(&percpu_owners, ~(unsigned long)ptr,
-				  xa_mk_value(size * MAX_COMPARTMENTS + call->domain->id),
-				  GFP_ATOMIC));
-	xa_unlock_irqrestore(&percpu_owners, flags);
-	if (!error)
-		return (void __force *)ptr;
-	free_percpu(ptr);
-	return NULL;
+	if (ptr)
+		bulkhead_own_percpu(call->domain, (void __percpu __force *)ptr, size);
+	return ptr;
 }
 
-bool bulkhead_is_private_percpu(unsigned long ptr)
+/* For an import that allocates deep in the core, where no heap can stand in. */
+static void *serve_adopted(struct call *call)
 {
-	return xa_load(&percpu_owners, ~ptr);
+	size_t size = call->service->size == NONE ? 1 : ARGUMENT(call, size);
+	void *object = as_usual(call);
+
+	if (!IS_ERR_OR_NULL(object))
+		bulkhead_adopt(call->domain->id, object, size);
+	return object;
 }
 
-void bulkhead_percpu_freed(void __percpu *ptr)
+static void *serve_mapping(struct call *call)
 {
-	unsigned long flags;
+	void *result;
 
-	if (!bulkhead_is_private_percpu((unsigned long)ptr))
-		return;
-	xa_lock_irqsave(&percpu_owners, flags);
-	__xa_erase(&percpu_owners, ~(unsigned long)ptr);
-	xa_unlock_irqrestore(&percpu_owners, flags);
+	bulkhead_begin_mapping(call->domain);
+	result = as_usual(call);
+	bulkhead_end_mapping();
+	return result;
 }
 
-/*
- * Return the compartment that owns a per-CPU address, and set *@extent to the bytes
- * left in the allocation. For the core, return 0 and assume the smallest allocation.
- */
-unsigned int bulkhead_percpu_owner(unsigned long address, unsigned long *extent)
+/* The address may also stand for a port, which a module can write without any help. */
+static void *serve_iowrite(struct call *call)
 {
-	unsigned long index, offset, value;
-	unsigned int cpu;
-
-	for_each_possible_cpu(cpu) {
-		offset = address - per_cpu_offset(cpu);
-		index = ~offset;
-		value = xa_to_value(xa_find(&percpu_owners, &index, ULONG_MAX, XA_PRESENT));
-		if (offset - ~index < value / MAX_COMPARTMENTS) {
-			*extent = ~index + value / MAX_COMPARTMENTS - offset;
-			return value % MAX_COMPARTMENTS;
-		}
-	}
-	*extent = PCPU_MIN_ALLOC_SIZE - address % PCPU_MIN_ALLOC_SIZE;
-	return 0;
-}
-
-void bulkhead_forget_percpu(struct domain *domain)
-{
-	unsigned long index;
-	void *entry;
-
-	xa_for_each(&percpu_owners, index, entry)
-		if (xa_to_value(entry) % MAX_COMPARTMENTS == domain->id)
-			xa_erase_irq(&percpu_owners, index);
+	if (call->frame->si >= SZ_256K)
+		bulkhead_check_store(call->domain, call->frame->si, call->service->size,
+				     call->frame->ip);
+	return as_usual(call);
 }
 
 static void *serve_free_pages(struct call *call)
@@ -299,6 +316,11 @@ static void *serve_smashed_stack(struct call *call)
 	{ #import + BUILD_BUG_ON_ZERO(!__builtin_types_compatible_p(typeof(import), type)), \
 	  __VA_ARGS__ }
 
+/* For a service that leaves the arguments to the import. */
+#define AROUND(import, ...)	SERVICE(import, typeof(import), __VA_ARGS__)
+#define ADOPTED(import)		AROUND(import, serve_adopted, NONE)
+#define MAPPING(import)		AROUND(import, serve_mapping)
+
 #define SIZE_AND_BUCKETS	DECL_BUCKET_PARAMS(size, buckets)
 #define AFTER_BUCKETS(position)	((position) + IS_ENABLED(CONFIG_SLAB_BUCKETS))
 
@@ -327,6 +349,8 @@ static const struct service services[] = {
 				    slab_flags_t),
 		serve_cache_create),
 	SERVICE(kmem_cache_destroy, void (struct kmem_cache *), serve_cache_destroy),
+	SERVICE(proto_register, int (struct proto *, int), serve_proto_register),
+	SERVICE(proto_unregister, void (struct proto *), serve_proto_unregister),
 	SERVICE(kmem_cache_alloc_noprof, void *(struct kmem_cache *, gfp_t),
 		serve_cache_alloc, NONE, 1, NONE),
 	SERVICE(kmem_cache_alloc_node_noprof, void *(struct kmem_cache *, gfp_t, int),
@@ -345,6 +369,34 @@ static const struct service services[] = {
 	SERVICE(vzalloc_node_noprof, void *(unsigned long, int), serve_vmalloc, 0),
 	SERVICE(__vmalloc_noprof, void *(unsigned long, gfp_t), serve_vmalloc, 0),
 	SERVICE(pcpu_alloc_noprof, void __percpu *(size_t, size_t, bool, gfp_t), serve_percpu, 0),
+
+	ADOPTED(alloc_etherdev_mqs), ADOPTED(alloc_netdev_mqs), ADOPTED(bitmap_alloc),
+	ADOPTED(bitmap_zalloc), ADOPTED(devm_kasprintf), ADOPTED(devm_kmalloc),
+	ADOPTED(devm_kmemdup), ADOPTED(devm_kstrdup), ADOPTED(__devres_alloc_node),
+	ADOPTED(dma_pool_alloc), ADOPTED(kasprintf), ADOPTED(kmemdup_array), ADOPTED(kmemdup_nul),
+	ADOPTED(kstrndup), ADOPTED(kvasprintf), ADOPTED(kvmemdup), ADOPTED(kvrealloc_noprof),
+	ADOPTED(match_strdup), ADOPTED(memdup_user), ADOPTED(memdup_user_nul),
+	ADOPTED(mempool_alloc_noprof), ADOPTED(nla_strdup), ADOPTED(__seq_open_private),
+	ADOPTED(sock_kmalloc), ADOPTED(strndup_user), ADOPTED(__vcalloc_noprof),
+	ADOPTED(vcalloc_noprof), ADOPTED(__vmalloc_array_noprof), ADOPTED(vmalloc_array_noprof),
+	ADOPTED(sk_alloc), ADOPTED(vmemdup_user),
+	SERVICE(alloc_pages_exact_noprof, void *(size_t, gfp_t), serve_adopted, 0),
+	SERVICE(dma_alloc_attrs, void *(struct device *, size_t, dma_addr_t *, gfp_t, unsigned long),
+		serve_adopted, 1),
+	SERVICE(dmam_alloc_attrs, void *(struct device *, size_t, dma_addr_t *, gfp_t, unsigned long),
+		serve_adopted, 1),
+
+	MAPPING(ioremap), MAPPING(ioremap_cache), MAPPING(ioremap_uc), MAPPING(ioremap_wc),
+	MAPPING(devm_ioremap), MAPPING(devm_ioremap_resource), MAPPING(devm_ioremap_wc),
+	MAPPING(devm_platform_ioremap_resource),
+#ifdef CONFIG_PCI
+	MAPPING(pci_iomap), MAPPING(pci_iomap_range), MAPPING(pci_iomap_wc),
+	MAPPING(pci_ioremap_bar), MAPPING(pcim_iomap), MAPPING(pcim_iomap_region),
+	MAPPING(pcim_iomap_regions), MAPPING(pcim_iomap_regions_request_all),
+#endif
+	SERVICE(iowrite8, void (u8, void __iomem *), serve_iowrite, 1),
+	SERVICE(iowrite16, void (u16, void __iomem *), serve_iowrite, 2),
+	SERVICE(iowrite32, void (u32, void __iomem *), serve_iowrite, 4),
 
 	SERVICE(__free_pages, void (struct page *, unsigned int), serve_free_pages),
 	SERVICE(free_pages, void (unsigned long, unsigned int), serve_free_pages),

@@ -11,9 +11,6 @@
 
 #define FRAME_WORDS	(sizeof(struct gate_frame) / sizeof(long))
 
-#define for_each_clause(clause, gate) \
-	for (clause = (gate) + 1; clause->kind >= RULE_RANGE; clause++)
-
 static bool is_in_range(const struct rule *range, u64 value)
 {
 	if (range->is_signed)
@@ -91,6 +88,9 @@ static void check_clauses(struct domain *domain, const struct rule *gate,
 		unsigned long value = argument(frame, clause->argument);
 
 		switch (clause->kind) {
+		case RULE_LEND:
+			/* Loans come last, and need nothing done here. */
+			return;
 		case RULE_RANGE:
 			if (!is_in_range(clause, value))
 				bulkhead_violation(domain, BULKHEAD_BAD_ARGUMENT, clause->argument,

@@ -375,16 +375,6 @@ static bool emulate_string(struct domain *domain, struct pt_regs *regs, struct i
 	return true;
 }
 
-/* The core may call a stored function pointer, so the store is checked as a call. */
-static void check_pointer(struct domain *domain, const struct store *store, unsigned long ip)
-{
-	unsigned long value = store->operand;
-
-	if (store->size == 8 && store->operation >= MOV && value >= __START_KERNEL_map &&
-	    (value < domain->first_stub || value > domain->last_stub) && is_text(type_at(value)))
-		bulkhead_check_call(domain, value, ip);
-}
-
 /* Check the store in @code and make it. Returns false if the instruction is unknown. */
 bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u8 *code,
 			    unsigned long fault_address)
@@ -408,8 +398,10 @@ bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u
 	if (store.operation == UNKNOWN || fault_address - store.address >= store.size)
 		return false;
 
-	bulkhead_check_store(domain, store.address, store.size, regs->ip);
-	check_pointer(domain, &store, regs->ip);
+	if (store.size == sizeof(long) && store.operation >= MOV)
+		bulkhead_check_word(domain, store.address, store.operand, regs->ip);
+	else
+		bulkhead_check_store(domain, store.address, store.size, regs->ip);
 	perform(&store, regs);
 	regs->ip += insn.length;
 	return true;

@@ -264,7 +264,8 @@ static void release(struct domain *domain)
 {
 	bulkhead_abandon_heap(domain);
 	bulkhead_free_stacks(domain);
-	bulkhead_forget_percpu(domain);
+	bulkhead_forget_caches(domain);
+	bulkhead_forget_ranges(domain);
 	WRITE_ONCE(bulkhead_domains[domain->id], NULL);
 	atomic_long_sub(ksize(domain), &bulkhead_overhead);
 	synchronize_rcu_expedited();

@@ -15,10 +15,9 @@
 #include "compartments.h"
 
 #define POLICY_PATH	"/etc/bulkhead/policy"
-#define POLICY_HEADER	"bulkhead-policy 1"
 #define MAX_POLICY_SIZE	SZ_16M
 #define MAX_WORDS	6
-#define BUCKETS		8192
+#define BUCKETS		32768
 #define NR_ARGUMENTS	6
 
 atomic_long_t bulkhead_overhead;
@@ -44,7 +43,7 @@ void *bulkhead_alloc_overhead(size_t size)
 
 static u32 *bucket_for(unsigned int id, enum rule_kind kind, const char *name)
 {
-	return &buckets[jhash(name, strlen(name), id * 8 + kind) % BUCKETS];
+	return &buckets[jhash(name, strlen(name), id * 16 + kind) % BUCKETS];
 }
 
 /* The first rule of compartment @id with this kind and name, or the next one @after a rule. */
@@ -106,11 +105,20 @@ static bool parse_range(struct rule *rule, char **words)
 	return !kstrtou64(words[3], 10, &rule->low) && !kstrtou64(words[4], 10, &rule->high);
 }
 
-static bool parse_clause(struct rule *rule, char **words)
+static bool parse_loan(struct rule *rule, char **words, int nr_words)
+{
+	for (; 3 + rule->nr_hops < nr_words; rule->nr_hops++)
+		if (kstrtou32(words[3 + rule->nr_hops], 10, &rule->hops[rule->nr_hops]))
+			return false;
+	return !kstrtou64(words[2], 10, &rule->length);
+}
+
+static bool parse_clause(struct rule *rule, char **words, int nr_words)
 {
 	const struct rule *previous = rule - 1;
 
 	if (previous->compartment != rule->compartment ||
+	    (previous->kind == RULE_LEND && rule->kind != RULE_LEND) ||
 	    (previous->kind > RULE_EXIT && previous->kind < RULE_RANGE) ||
 	    kstrtou8(words[1], 10, &rule->argument) || rule->argument >= NR_ARGUMENTS)
 		return false;
@@ -122,6 +130,8 @@ static bool parse_clause(struct rule *rule, char **words)
 		return !kstrtou64(words[2], 10, &rule->low);
 	case RULE_WRITES_SIZED:
 		return !kstrtou64(words[2], 10, &rule->low) && rule->low < NR_ARGUMENTS;
+	case RULE_LEND:
+		return parse_loan(rule, words, nr_words);
 	}
 	return true;
 }
@@ -150,36 +160,72 @@ static unsigned long find_export(const char *name)
 	return is_found ? kernel_symbol_value(wanted.sym) : 0;
 }
 
+static bool parse_operands(struct rule *rule, char **words)
+{
+	switch (rule->kind) {
+	case RULE_ENTRY:
+		return !kstrtou8(words[2], 10, &rule->argument) &&
+		       rule->argument <= STACK_ARGUMENTS;
+	case RULE_EXIT:
+		rule->export = find_export(rule->name);
+		rule->service = rule->export ? bulkhead_find_service(rule->name) : 0;
+		break;
+	case RULE_WRITE:
+		return parse_write(rule, words);
+	case RULE_TABLE:
+		return !kstrtou64(words[2], 10, &rule->low) &&
+		       !kstrtou8(words[3], 10, &rule->first_slot) &&
+		       !kstrtou64(words[4], 10, &rule->high);
+	case RULE_FUNCTION:
+		rule->class = words[2];
+	}
+	return true;
+}
+
+static const struct {
+	const char *keyword;
+	u8 least_words, most_words;
+} forms[] = {
+	[RULE_ENTRY]		= { "entry", 3, 3 },
+	[RULE_EXIT]		= { "exit", 2, 2 },
+	[RULE_CALL]		= { "call", 2, 2 },
+	[RULE_WRITE]		= { "write", 4, 4 },
+	[RULE_FREE]		= { "free", 2, 2 },
+	[RULE_CALL_CLASS]	= { "call-class", 2, 2 },
+	[RULE_TABLE]		= { "table", 5, 5 },
+	[RULE_LINK]		= { "link", 2, 2 },
+	[RULE_ADMIT]		= { "admit", 2, 2 },
+	[RULE_FUNCTION]		= { "function", 3, 3 },
+	[RULE_RANGE]		= { "range", 5, 5 },
+	[RULE_WRITES]		= { "writes", 3, 3 },
+	[RULE_WRITES_SIZED]	= { "writes-sized", 3, 3 },
+	[RULE_FREES]		= { "frees", 2, 2 },
+	[RULE_TAKE]		= { "take", 2, 2 },
+	[RULE_GIVE]		= { "give", 2, 2 },
+	[RULE_LEND]		= { "lend", 3, 5 },
+};
+
 static bool parse_rule(struct parser *parser)
 {
-	static const char *const kinds[] = {
-		"entry", "exit", "call", "write", "free",
-		"range", "writes", "writes-sized", "frees", "take", "give",
-	};
-	static const u8 nr_words[] = { 3, 2, 2, 4, 2, 5, 3, 3, 2, 2, 2 };
-	int kind = match_string(kinds, ARRAY_SIZE(kinds), parser->words[0]);
-	unsigned int id = parser->nr_compartments - 1, number = parser->nr_rules++;
+	unsigned int id = parser->nr_compartments - 1, number = parser->nr_rules++, kind = 0;
 	struct rule *rule = &parser->rules[number];
 	char **words = parser->words;
 
-	if (kind < 0 || parser->nr_words != nr_words[kind] || !id)
+	while (kind < ARRAY_SIZE(forms) && strcmp(words[0], forms[kind].keyword))
+		kind++;
+	/* The functions come before the first module, and nothing else does. */
+	if (kind == ARRAY_SIZE(forms) || parser->nr_words < forms[kind].least_words ||
+	    parser->nr_words > forms[kind].most_words || !id != (kind == RULE_FUNCTION))
 		return false;
 	rule->kind = kind;
 	rule->compartment = id;
 	parser->compartments[id].end_rule = parser->nr_rules;
 	if (kind >= RULE_RANGE)
-		return parse_clause(rule, words);
+		return parse_clause(rule, words, parser->nr_words);
 
 	rule->name = words[1];
 	rule->next = xchg(bucket_for(id, kind, rule->name), number);
-	if (kind == RULE_EXIT) {
-		rule->export = find_export(rule->name);
-		rule->service = rule->export ? bulkhead_find_service(rule->name) : 0;
-	}
-	if (kind == RULE_ENTRY)
-		return !kstrtou8(words[2], 10, &rule->argument) &&
-		       rule->argument <= STACK_ARGUMENTS;
-	return kind != RULE_WRITE || parse_write(rule, words);
+	return parse_operands(rule, words);
 }
 
 static bool parse_line(struct parser *parser, char *line)
@@ -194,10 +240,11 @@ static bool parse_line(struct parser *parser, char *line)
 /* Returns the number of the first bad line, or 0. */
 static unsigned int parse(struct parser *parser)
 {
+	static const char *const headers[] = { "bulkhead-policy 1", "bulkhead-policy 2" };
 	unsigned int number = 1;
 	char *rest = text;
 
-	if (strcmp(strsep(&rest, "\n"), POLICY_HEADER))
+	if (match_string(headers, ARRAY_SIZE(headers), strsep(&rest, "\n")) < 0)
 		return number;
 	while (rest && *rest) {
 		number++;
@@ -269,6 +316,12 @@ static int load_policy(void)
 	if (!bulkhead_domains || !bulkhead_activations || bulkhead_reserve_stacks() ||
 	    bulkhead_init_targets())
 		return -ENOMEM;
+	if (parser.nr_compartments > 1) {
+		bulkhead_page_tags =
+			bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_page_tags));
+		if (!bulkhead_page_tags)
+			return -ENOMEM;
+	}
 	bulkhead_holdings =
 		bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_holdings));
 	if (!bulkhead_holdings)

@@ -11,6 +11,7 @@
  */
 #include <linux/mm.h>
 #include <linux/vmalloc.h>
+#include <asm/stacktrace.h>
 #include <asm/tlbflush.h>
 
 #include "compartments.h"
@@ -93,6 +94,9 @@ static unsigned int new_stack(struct domain *domain, bool may_sleep)
 	if (map_stack(stack, __GFP_HIGH | __GFP_NOWARN | (may_sleep ? __GFP_KSWAPD_RECLAIM : 0))) {
 		raw_spin_lock(&domain->stack_lock);
 		domain->stacks++;
+		bulkhead_stacks[stack].older = domain->newest_stack;
+		/* Pairs with next_stack(). */
+		smp_store_release(&domain->newest_stack, stack);
 		raw_spin_unlock(&domain->stack_lock);
 	} else {
 		clear_bit_unlock(stack, used_slots);
@@ -131,8 +135,35 @@ unsigned int bulkhead_get_stack(struct domain *domain, unsigned long flags)
 		}
 		cpu_relax();
 	}
+	bulkhead_stacks[stack].entry = NULL;
 	bulkhead_stacks[stack].task = current;
 	return stack;
+}
+
+/* Go through a compartment's own stacks, and then the spares. Both ends are 0. */
+static unsigned int next_stack(struct domain *domain, unsigned int stack)
+{
+	if (stack && stack <= nr_spares)
+		return stack - 1;
+	/* Pairs with new_stack(). */
+	stack = stack ? bulkhead_stacks[stack].older : smp_load_acquire(&domain->newest_stack);
+	return stack ?: nr_spares;
+}
+
+/* The stack of another call that the current task is making into @domain, or 0. Start with 0. */
+unsigned int bulkhead_next_call(struct domain *domain, unsigned int after)
+{
+	struct private_stack *stack;
+	struct stack_info info;
+
+	while ((after = next_stack(domain, after))) {
+		stack = &bulkhead_stacks[after];
+		/* A task that oopsed has left its call open, and current may have its address. */
+		if (stack->task == current && stack->domain == domain && stack->entry &&
+		    get_stack_info_noinstr((void *)stack->entry, current, &info))
+			break;
+	}
+	return after;
 }
 
 static void free_slot(unsigned int stack)

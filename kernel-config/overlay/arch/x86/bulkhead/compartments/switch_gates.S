@@ -196,8 +196,11 @@ SYM_CODE_START(bulkhead_trap_gate)
 	movl	$FRAME_SIZE / 8, %ecx
 	rep movsq
 	movq	$__KERNEL_CS, CS(%rsp)
-	movq	%rsp, %rax
+	movq	%rsp, %r14
 	pushq	%r12
+	/* A module that calls nothing would otherwise keep a deferred NMI waiting for good. */
+	call	bulkhead_raise_deferred_nmi
+	movq	%r14, %rax
 	RET
 SYM_CODE_END(bulkhead_trap_gate)
 

@@ -14,15 +14,21 @@
 
 enum rule_kind {
 	RULE_ENTRY, RULE_EXIT, RULE_CALL, RULE_WRITE, RULE_FREE,
+	RULE_CALL_CLASS, RULE_TABLE, RULE_LINK, RULE_ADMIT,
+	RULE_FUNCTION,		/* no module's rule, but a fact: the class of a function */
 	/* Clauses, which follow the rule of their switch gate. */
-	RULE_RANGE, RULE_WRITES, RULE_WRITES_SIZED, RULE_FREES, RULE_TAKE, RULE_GIVE,
+	RULE_RANGE, RULE_WRITES, RULE_WRITES_SIZED, RULE_FREES, RULE_TAKE, RULE_GIVE, RULE_LEND,
 };
 
 /* A line of the policy. The rules for entries and exits are the switch gate table. */
 struct rule {
 	u8 kind;
 	u8 argument;		/* the one a clause checks; for an entry, its words on the stack */
-	u8 bits;		/* the width of a range's argument */
+	union {
+		u8 bits;	/* the width of a range's argument */
+		u8 nr_hops;
+		u8 first_slot;	/* the word of a table for which bit 0 of @high stands */
+	};
 	bool is_signed;
 	u16 compartment;
 	u16 service;		/* the allocator service that replaces this exit, or 0 */
@@ -31,6 +37,11 @@ struct rule {
 	union {
 		struct {
 			u64 low, high;
+		};
+		const char *class;
+		struct {
+			u64 length;	/* of a loan; 0 for the rest of the object */
+			u32 hops[2];	/* the offsets of the pointers that lead to it */
 		};
 		struct {
 			unsigned long export;	/* what the kernel exports by this name, or 0 */

@@ -1,0 +1,1 @@
+"""Faults planted in real modules, to measure what confinement contains."""

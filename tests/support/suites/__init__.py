@@ -1,0 +1,1 @@
+"""Suites that others wrote, run with the modules confined and unconfined."""
