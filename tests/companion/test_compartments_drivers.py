@@ -70,7 +70,10 @@ def test_a_card_sends_and_receives(card):
     ("disk", "has_iommu"),
     [
         *(("nvme0n1", True), ("vda", False), ("sda", False)),
-        *(pytest.param(*it, marks=pytest.mark.accept) for it in (("nvme0n1", False), ("sda", True))),
+        *(
+            pytest.param(*it, marks=pytest.mark.accept)
+            for it in (("nvme0n1", False), ("sda", True))
+        ),
     ],
 )
 def test_a_disk_is_read_and_written(disk, has_iommu, tmp_path):

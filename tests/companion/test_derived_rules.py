@@ -67,13 +67,19 @@ def test_a_module_links_its_own_node_into_any_list_and_nothing_else(driver):
 def test_a_grant_by_type_is_for_the_field_that_the_code_writes(driver):
     file, table = driver.call("core:core_file"), driver.address("def_blk_fops")
     assert lacks(driver.attempt("bare:set_operations", file, table)).startswith("write slab:filp ")
-    assert allowed(driver.attempt("derived:set_operations", file, table)) == driver.address("null_fops")
+    assert allowed(driver.attempt("derived:set_operations", file, table)) == driver.address(
+        "null_fops"
+    )
     assert lacks(driver.attempt("derived:stray", file, VALUE)) == "write slab:filp 0 8"
 
 
 @pytest.mark.parametrize(
     ("function", "refusal"),
-    [("noop_llseek", None), (CORE_FUNCTION, f"call {CORE_FUNCTION}"), ("jiffies", "no table of operations")],
+    [
+        ("noop_llseek", None),
+        (CORE_FUNCTION, f"call {CORE_FUNCTION}"),
+        ("jiffies", "no table of operations"),
+    ],
 )
 def test_a_table_of_operations_holds_only_what_the_module_may_call(driver, function, refusal):
     file, null = driver.call("core:core_file"), driver.address("null_fops")

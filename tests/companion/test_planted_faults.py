@@ -26,7 +26,9 @@ def test_no_fault_changes_memory_outside_a_confined_module(count, modules, tmp_p
             tally[kind, "changed confined"] += trial.confined.has_changed_outside
             tally[kind, "survived unconfined"] += trial.unconfined.has_survived
             tally[kind, "survived confined"] += trial.confined.has_survived
-    print(*(f"{kind}, {what}: {number}" for (kind, what), number in sorted(tally.items())), sep="\n")
+    print(
+        *(f"{kind}, {what}: {number}" for (kind, what), number in sorted(tally.items())), sep="\n"
+    )
 
     assert len(trials) == count
     # The control: with nothing to stop them, some of the same faults do.

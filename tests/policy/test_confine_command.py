@@ -78,7 +78,11 @@ def test_a_module_with_vector_stores_is_warned_of():
     [
         ("msr", None, "msr.ko: cannot be confined"),
         ("dummy", "write page:other all", "dummy.policy: line 2: nothing may write page:other"),
-        ("dummy", "call-member net_device.mtu", "line 2: net_device.mtu is no pointer to a function"),
+        (
+            "dummy",
+            "call-member net_device.mtu",
+            "line 2: net_device.mtu is no pointer to a function",
+        ),
     ],
 )
 def test_a_refusal_leaves_nothing_behind(module, rules, complaint):
@@ -111,7 +115,9 @@ def test_every_name_in_the_tables_means_something():
         assert set(each.includes) <= interfaces.known().keys() and each.reason.endswith(".")
         assert all(homes.has_home(re.split(r"\W", path)[0]) for path in each.fields), each.name
         paths |= {path for path in each.fields if not homes.lies_anywhere(path)}
-        paths |= {f"task_struct.{it}" for it in each.current} | {f"inode.{it}" for it in each.inodes}
+        paths |= {f"task_struct.{it}" for it in each.current} | {
+            f"inode.{it}" for it in each.inodes
+        }
         paths |= {it.partition("=")[2] for it in each.memory if "=" in it}
         members |= {it.removesuffix(".*") for it in (*each.calls, *each.lends) if "." in it}
     for entry in load_data("types.toml")["types"]:

@@ -11,7 +11,9 @@ from support.inputs import policies
 pytestmark = pytest.mark.usefixtures("in_scratch")
 
 HEAD = """
-struct sk_buff { struct sk_buff *next; unsigned int len, mark; void (*destructor)(struct sk_buff *); };
+struct sk_buff {
+	struct sk_buff *next; unsigned int len, mark; void (*destructor)(struct sk_buff *);
+};
 struct Qdisc { struct sk_buff *first; void *private; long limit; };
 void keep(void *), send(struct sk_buff *), *__kmalloc_noprof(long, int);
 const char name[] __attribute__((section(".modinfo"))) = "name=sample\\0vermagic=6.1.0 bulkhead=1 ";
@@ -26,7 +28,9 @@ def open_sites(body: str, rules: str = "") -> list[str]:
     Path("sample.c").write_text(f"{HEAD}{body}\n}}\nvoid *const table = entry;\n")
     thunks = "-mindirect-branch=thunk-extern", "-mindirect-branch-register"
     policies.build("linked/sample.ko", *thunks, source=Path("sample.c"))
-    said = bulkhead("policy", "check", policies.store(rules), "--linked", "linked", "--sites", status=0)
+    said = bulkhead(
+        "policy", "check", policies.store(rules), "--linked", "linked", "--sites", status=0
+    )
     return re.findall(r"^    entry[.\w]*\+0x\w+ (.*)", said.stdout, re.MULTILINE)
 
 
@@ -35,8 +39,14 @@ def open_sites(body: str, rules: str = "") -> list[str]:
     [
         ("queue->limit = n;", "writes Qdisc.limit"),
         ("queue->first->next->mark = n;", "writes sk_buff.mark"),
-        ("if (__builtin_expect(n < 0, 0)) { keep(0); queue->first->len = 0; }", "writes sk_buff.len"),
-        ("for (struct sk_buff *s = queue->first; s; s = s->next) s->len = n;", "writes sk_buff.len"),
+        (
+            "if (__builtin_expect(n < 0, 0)) { keep(0); queue->first->len = 0; }",
+            "writes sk_buff.len",
+        ),
+        (
+            "for (struct sk_buff *s = queue->first; s; s = s->next) s->len = n;",
+            "writes sk_buff.len",
+        ),
         ("struct sk_buff *s = queue->private; s->mark = n; take(s);", "writes sk_buff.mark"),
         ("*(int *)address = n;", "writes what an untyped pointer leads to"),
         ("queue->first->destructor(0);", "calls what sk_buff.destructor points to"),
@@ -70,4 +80,6 @@ def test_the_share_and_the_reach_are_reported():
     open_sites("queue->first->mark = n; keep(0); queue->limit = n;", rules)
     said = bulkhead("policy", "check", "stored", "--linked", "linked", status=0).stdout
     assert "1 of 2 sites (50%) are known to be covered\n" in said
-    assert "it can write 4 bytes in 1 kind of shared object, and all or the rest of page:cache" in said
+    assert (
+        "it can write 4 bytes in 1 kind of shared object, and all or the rest of page:cache" in said
+    )

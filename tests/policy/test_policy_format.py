@@ -96,7 +96,10 @@ admit jbd2 by journal
 
 def test_the_rules_of_format_2_are_read_and_written_back(path):
     read = load(path, DERIVED)
-    assert read.entries["receive"].clauses == (Clause("lend", 0, (0,)), Clause("lend", 1, (16, 8, 24)))
+    assert read.entries["receive"].clauses == (
+        Clause("lend", 0, (0,)),
+        Clause("lend", 1, (16, 8, 24)),
+    )
     assert read.members["Qdisc_ops.enqueue"].origin == "queueing-discipline"
     assert writer.as_text(read) == DERIVED
     assert " by " not in writer.as_text(read.as_chosen())
@@ -191,7 +194,9 @@ def test_two_files_for_one_module_are_turned_down(path):
         policy.load_all(path.parent)
 
 
-WORDS = st.sampled_from([*reader.USAGE, *(SAMPLE + DERIVED).split(), "#:", "-0x1", "a[1].b..c", "a+", "²"])
+WORDS = st.sampled_from(
+    [*reader.USAGE, *(SAMPLE + DERIVED).split(), "#:", "-0x1", "a[1].b..c", "a+", "²"]
+)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)

@@ -21,9 +21,13 @@ _FOR_QEMU = {
 def add_options(parser: options.Parser) -> None:
     """Add the options that `read` reads. Each may be repeated."""
 
-    def add(option: str, metavar: str, help: str, type: Callable[[str], object] = options.path) -> None:
+    def add(
+        option: str, metavar: str, help: str, type: Callable[[str], object] = options.path
+    ) -> None:
         text = f"{help}; may be repeated"
-        parser.add_argument(option, metavar=metavar, type=type, action="append", default=[], help=text)
+        parser.add_argument(
+            option, metavar=metavar, type=type, action="append", default=[], help=text
+        )
 
     add("--workload", "PATH", "a script for the guest's `sh -e`")
     add("--program", "PATH", "a program for the guest's /bin")
@@ -37,7 +41,10 @@ def read(arguments: argparse.Namespace) -> trial.Work:
     from ..policy import trial
 
     words = [
-        word for name in _FOR_QEMU for spec in getattr(arguments, name) for word in (f"-{name}", spec)
+        word
+        for name in _FOR_QEMU
+        for spec in getattr(arguments, name)
+        for word in (f"-{name}", spec)
     ]
     return trial.read_work(arguments.workload, arguments.program, dict(arguments.file), words)
 

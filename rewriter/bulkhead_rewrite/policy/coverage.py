@@ -68,13 +68,15 @@ class _Judge:
     def __init__(self, policy: Policy, survey: Survey, facts: Facts) -> None:
         self._policy, self._survey, self._types = policy, survey, survey.types
         self._granted: dict[str, list[WriteRule]] = {}
-        for write in merged(it for write in policy.writes for it in facts.placed(write)):
+        for write in merged(it for rule in policy.writes for it in facts.placed(rule)):
             self._granted.setdefault(write.target, []).append(write)
         self._freed = {target for name in policy.frees for target in facts.freed(name)}
         self._classes = {rule.class_name for rule in policy.members.values()}
         loans = Loans(survey)
         has_loans = all(
-            clause in gate.clauses for name, gate in policy.entries.items() for clause in loans.of(name)
+            clause in gate.clauses
+            for name, gate in policy.entries.items()
+            for clause in loans.of(name)
         )
         self._lent = {*loans.lent, ARGUMENT} - {""} if has_loans else set()
 

@@ -30,8 +30,16 @@ class Facts:
 
     def as_text(self) -> str:
         lines = [
-            *(f"home {name} {it.target} {it.offset}" for name, each in self.homes.items() for it in each),
-            *(f"table {name} {a} {b} {c}" for name, each in self.tables.items() for a, b, c in each),
+            *(
+                f"home {name} {it.target} {it.offset}"
+                for name, each in self.homes.items()
+                for it in each
+            ),
+            *(
+                f"table {name} {a} {b} {c}"
+                for name, each in self.tables.items()
+                for a, b, c in each
+            ),
             *(f"function {name} {class_name}" for name, class_name in self.functions),
         ]
         return "\n".join([f"{FORMAT} {VERSION}", *sorted(lines), ""])
@@ -54,7 +62,9 @@ class Facts:
                         number(line, slots, range(1 << SLOTS_PER_ROW), "set of slots"),
                     )
                     self.tables.setdefault(name, set()).add(row)
-                case ["function", name, kind] if targets.FUNCTION.fullmatch(name) and kind.isascii():
+                case ["function", name, kind] if (
+                    targets.FUNCTION.fullmatch(name) and kind.isascii()
+                ):
                     self.functions.add((name, kind))
                 case _:
                     raise line.error(f"cannot read this fact; {_AGAIN}")
@@ -85,10 +95,13 @@ class Facts:
 
     def require_for(self, policy: Policy) -> None:
         """Refuse a rule that would silently grant nothing."""
-        for rule in policy.members.values():
-            if not rule.class_name or not self.functions:
-                raise policy.error(rule, f"{rule.name} needs the {FILE} beside it; {_AGAIN}")
-        for rule, target in (*((it, it.target) for it in policy.writes), *zip(policy.frees.values(), policy.frees, strict=True)):
+        for member in policy.members.values():
+            if not member.class_name or not self.functions:
+                raise policy.error(member, f"{member.name} needs the {FILE} beside it; {_AGAIN}")
+        for rule, target in (
+            *((it, it.target) for it in policy.writes),
+            *zip(policy.frees.values(), policy.frees, strict=True),
+        ):
             if target.startswith(TYPE) and not self._homes(target):
                 problem = f"no {FILE} beside it says where {target} lies"
                 raise policy.error(rule, f"{problem}; name a cache or an allocator, or {_AGAIN}")

@@ -46,7 +46,9 @@ def generate(
         module, earlier = modules[name], stored.get(name, Policy(name))
         module.require_unconfined()
         if earlier.is_derived:
-            problem = "its rules were derived from a kernel; add --kernel IMAGE to derive them again"
+            problem = (
+                "its rules were derived from a kernel; add --kernel IMAGE to derive them again"
+            )
             raise InputError(problem, earlier.path)
         with file_errors(module.path):
             bound = bind(module, module.btf(base), earlier)

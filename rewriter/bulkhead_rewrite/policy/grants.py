@@ -170,7 +170,9 @@ def needed_writes(pointer: Value, size: int, types: Types) -> Iterator[WriteRule
         # A pointer to a task is nearly always current, whatever way it came.
         is_shared = not is_task or (pointer.origin != CURRENT and path == "task_struct.usage")
         if homes.may_grant(structure, offset, last, types):
-            yield WriteRule(TYPE + structure if is_shared else CURRENT_TASK, offset, last - offset, path)
+            yield WriteRule(
+                TYPE + structure if is_shared else CURRENT_TASK, offset, last - offset, path
+            )
 
 
 def _outer_member(field: Field, types: Types) -> Field | None:

@@ -34,7 +34,9 @@ def known() -> dict[str, Interface]:
     """Return every interface, by name."""
     found = {}
     for entry in load_data("interfaces.toml")["interfaces"]:
-        lists = {key: tuple(it.split()) for key, it in entry.items() if key not in ("name", "reason")}
+        lists = {
+            key: tuple(it.split()) for key, it in entry.items() if key not in ("name", "reason")
+        }
         found[entry["name"]] = Interface(entry["name"], entry["reason"], **lists)
     return found
 

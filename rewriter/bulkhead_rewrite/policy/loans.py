@@ -46,7 +46,8 @@ class Loans:
             for register, name, pointee, _ in function.arguments:
                 for path, numbers in self._through(pointee, name, ()):
                     notes = Remarks(notes=(path,))
-                    found[Clause("lend", register, numbers, remarks=notes, origin=BY_PROTOTYPE)] = None
+                    loan = Clause("lend", register, numbers, remarks=notes, origin=BY_PROTOTYPE)
+                    found.setdefault(loan)
         return list(found)
 
     def _through(

@@ -109,7 +109,9 @@ class ModuleFile:
         with tempfile.TemporaryDirectory() as scratch, file_errors(self.path):
             module, types = Path(scratch, "module.ko"), Path(scratch, "module.btf")
             module.write_bytes(self.file.data)
-            done = subprocess.run([pahole, f"--btf_encode_detached={types}", module], capture_output=True)
+            done = subprocess.run(
+                [pahole, f"--btf_encode_detached={types}", module], capture_output=True
+            )
             if done.returncode or not types.exists():
                 raise InputError("pahole cannot read its DWARF; build it again with -g")
             return replace(self, described=Btf(types.read_bytes()))

@@ -51,7 +51,9 @@ def run(trial: LearningRun) -> LearningResult:
         machine = Machine(boot_test.cpu_for(subject), command_line=f"bulkhead.learn {trial.append}")
         machine = replace(machine, memory_mib=trial.memory_mib or boot_test.memory_for(subject))
         initramfs, devices = _initramfs(trial, subject), trial.work.qemu_options
-        with guest.boot(subject.kernel, initramfs, machine, qemu_options=devices, timeout=trial.timeout) as running:
+        with guest.boot(
+            subject.kernel, initramfs, machine, qemu_options=devices, timeout=trial.timeout
+        ) as running:
             if "learning" not in (state := companion.status(running).state):
                 problem = f"it is {state}, not learning; give a kernel with compartments"
                 raise InputError(problem, trial.kernel)

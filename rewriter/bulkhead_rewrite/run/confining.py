@@ -15,7 +15,9 @@ from ..policy.modules import ModuleFile, read_all
 from ..results.runs import RewriteResult
 
 MODULES, POLICIES, LOCKED = "modules", "policies", "policy"
-Rewrite = Callable[[Path, Path, Path], RewriteResult]  # given the input, the output and the policies
+Rewrite = Callable[
+    [Path, Path, Path], RewriteResult
+]  # given the input, the output and the policies
 
 
 def write(

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bulkhead_verify.vm import host
-from support.kernels import companion
 from support.faults.debugger import BREAKPOINT, WATCHPOINT, Debugger
 from support.faults.planting import Fault
+from support.kernels import companion
 from support.process import run
 
 # The modules that get faults, and the function of workloads.sh that uses each.
@@ -38,7 +38,9 @@ class Bench:
     def __init__(self, guest, directory: Path) -> None:
         self._guest, self._directory, self._qemu = guest, directory, guest.monitor
         guest.check(f"load {_OTHERS} {' '.join(WORKLOADS)}; . /workloads.sh; prepare")
-        texts = guest.check(f"for m in {' '.join(WORKLOADS)}; do cat /sys/module/$m/sections/.text; done")
+        texts = guest.check(
+            f"for m in {' '.join(WORKLOADS)}; do cat /sys/module/$m/sections/.text; done"
+        )
         self._texts = dict(zip(WORKLOADS, (int(it, 16) for it in texts.split()), strict=True))
         listing = map(str.split, run("nm", companion.vmlinux()).splitlines())
         self._symbols = {name: int(address, 16) for address, _, name in listing}
@@ -68,19 +70,24 @@ class Bench:
             self._guest._channel.recv(1 << 20)
 
     def executed(self, module: str) -> set[int]:
-        """The offsets in the module's .text that its workload runs, by QEMU's log of translations."""
+        """The offsets in .text that the module's workload runs, by QEMU's log of translations."""
         log = self._directory / f"{module}.log"
         self._restore()
         self._qemu._ask(f"logfile {log}")
         self._qemu._ask("log in_asm")
         self._run(WORKLOADS[module])
         self._qemu._ask("log none")
-        found = re.findall(r"^0x(f{8}\w{8}):(?:  \w\w(?: \w\w)*) +[a-z]{2,}\b(?<! \w\w)", log.read_text(), re.M)
+        found = re.findall(
+            r"^0x(f{8}\w{8}):(?:  \w\w(?: \w\w)*) +[a-z]{2,}\b(?<! \w\w)", log.read_text(), re.M
+        )
         return {int(address, 16) - self._texts[module] for address in found}
 
     def can_plant(self, fault: Fault) -> bool:
         """Not where the rewriter or the kernel has changed the instruction."""
-        return self._debugger.read(self._texts[fault.module] + fault.offset, len(fault.old)) == fault.old
+        return (
+            self._debugger.read(self._texts[fault.module] + fault.offset, len(fault.old))
+            == fault.old
+        )
 
     def effect_of(self, fault: Fault) -> Effect:
         self._restore()
@@ -90,7 +97,9 @@ class Bench:
     def _run(self, work: str) -> tuple[Effect, bool]:
         """Also tells whether the work succeeded. The guest is stopped before and after."""
         debugger, seconds = self._debugger, self._seconds[work]
-        stops = {self._symbols[it]: it for it in ("panic", "bulkhead_violation", "bulkhead_stop_task")}
+        stops = {
+            self._symbols[it]: it for it in ("panic", "bulkhead_violation", "bulkhead_stop_task")
+        }
         for address in stops:
             debugger.mark(BREAKPOINT, address)
         script = f". /workloads.sh; attempt {work} {seconds:.0f}"

@@ -28,7 +28,10 @@ class Trial:
         def word(value: bool, yes: str, no: str) -> str:
             return yes if value else no
 
-        runs = (("unconfined", self.logged, self.unconfined), ("confined", self.confined, self.confined))
+        runs = (
+            ("unconfined", self.logged, self.unconfined),
+            ("confined", self.confined, self.confined),
+        )
         fates = (
             f"{name}: outside memory {word(memory.has_changed_outside, 'changed', 'intact')}, "
             f"machine {word(machine.has_survived, 'survived', 'lost')}"
@@ -40,7 +43,9 @@ class Trial:
 def run(count: int, directory: Path, modules=tuple(bench.WORKLOADS)) -> Iterator[Trial]:
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         modes = ("unconfined", "log", "kill")
-        benches = list(pool.map(lambda it: stack.enter_context(bench.started(it, directory / it)), modes))
+        benches = list(
+            pool.map(lambda it: stack.enter_context(bench.started(it, directory / it)), modes)
+        )
         faults = [
             fault
             for module in modules

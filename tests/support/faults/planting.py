@@ -44,7 +44,9 @@ def possible(module: str, executed: set[int], seed: int) -> Iterator[Fault]:
             kind, new = KINDS[0], _longer(first, old, chance)
         elif _is_store(first) and fields.displacement_size in (1, 4):
             at, size = fields.displacement_offset, fields.displacement_size
-            value = int.from_bytes(old[at : at + size], "little") ^ 8 << chance.randrange(5 if size == 1 else 11)
+            value = int.from_bytes(old[at : at + size], "little") ^ 8 << chance.randrange(
+                5 if size == 1 else 11
+            )
             kind, new = KINDS[1], old[:at] + value.to_bytes(size, "little") + old[at + size :]
         elif first.mnemonic in _BOUNDS and {first.next_ip, first.near_branch_target} <= executed:
             kind, new = KINDS[2], _dropped(first, old)
@@ -58,7 +60,9 @@ def possible(module: str, executed: set[int], seed: int) -> Iterator[Fault]:
 def _is_store(instruction) -> bool:
     is_memory = instruction.op_count and instruction.op0_kind == OpKind.MEMORY
     is_store = instruction.mnemonic in (Mnemonic.MOV, Mnemonic.ADD, Mnemonic.OR, Mnemonic.AND)
-    return bool(is_memory) and is_store and instruction.memory_base not in (Register.RSP, Register.RIP)
+    return (
+        bool(is_memory) and is_store and instruction.memory_base not in (Register.RSP, Register.RIP)
+    )
 
 
 def _sets_length(first, following, relocated) -> bool:

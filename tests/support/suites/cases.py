@@ -56,13 +56,16 @@ def _traffic_control():
         for case in json.loads(file.read_text()) if file.stem in built else ():
             if not re.search(r"\$ETH|netdevsim|scapy", json.dumps(case)):
                 name = f"tc-testing:{file.stem}-{case['id']}"
-                yield Case(name, _tdc_script(case), judge=lambda out, case=case: _matches(case, out))
+                yield Case(
+                    name, _tdc_script(case), judge=lambda out, case=case: _matches(case, out)
+                )
 
 
 def _tdc_script(case: dict) -> str:
     def prepare(step) -> str:
         command, *statuses = [step, 0] if isinstance(step, str) else step
-        return f"{{ {command}\n}} >/dev/null; case $? in {'|'.join(map(str, statuses))}) ;; *) exit 1;; esac"
+        expected = "|".join(map(str, statuses))
+        return f"{{ {command}\n}} >/dev/null; case $? in {expected}) ;; *) exit 1;; esac"
 
     lines = [
         *(f"{name}={value}" for name, value in _NAMES.items()),

@@ -11,7 +11,10 @@ from support.process import run
 from support.suites.cases import selftest_sources
 
 # Debian has no package of xfstests, but these two carry copies of its exercisers.
-EXERCISERS = {"fsx": ("diod", "tests/kern/fsx/fsx.c"), "fsstress": ("btrfs-progs", "tests/fsstress.c")}
+EXERCISERS = {
+    "fsx": ("diod", "tests/kern/fsx/fsx.c"),
+    "fsstress": ("btrfs-progs", "tests/fsstress.c"),
+}
 _HELPERS = (
     "cmsg_sender ip_local_port_range ipv6_flowlabel ipv6_flowlabel_mgr psock_snd udpgso "
     "reuseaddr_ports_exhausted reuseport_addr_any tcp_fastopen_backup_key nettest "

@@ -33,9 +33,11 @@ def run_all(
 ) -> Iterator[Outcome]:
     """With `log` the policies are the same, and a case shows all the rules that it lacks."""
     modules = [*_OTHERS, *(it for it in companion.module_names() if it.startswith(_PREFIXES))]
-    kernel = {"tree": companion.unconfined_modules(), "policy": None} if mode == MODES[0] else {
-        "policy": companion.policy().read_text().replace(" kill ", f" {mode} ").encode()
-    }
+    kernel = (
+        {"tree": companion.unconfined_modules(), "policy": None}
+        if mode == MODES[0]
+        else {"policy": companion.policy().read_text().replace(" kill ", f" {mode} ").encode()}
+    )
     tools = [*programs.exercisers(), *map(host.program, ("mke2fs", "mkfs.minix"))]
     waiting = list(cases)
     while waiting:

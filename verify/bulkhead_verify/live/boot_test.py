@@ -86,7 +86,9 @@ def _boot_once(
     audit: LiveAudit | None = None
     monitor: MonitorStatus | None = None
     try:
-        with boot(subject.kernel, initramfs, machine, qemu_options=work.qemu_options, timeout=timeout) as guest:
+        with boot(
+            subject.kernel, initramfs, machine, qemu_options=work.qemu_options, timeout=timeout
+        ) as guest:
             monitor = companion.status(guest) if subject.monitor else None
             modules += workload.load(guest, subject.modules, timeout)
             if run_workload:

@@ -46,7 +46,9 @@ class UserWork:
     def run(self, guest: Guest, timeout: float) -> Iterator[Step]:
         for name, script in self.scripts.items():
             result = guest.run(script, timeout)
-            yield Step(name, "failed", _last_line(result)) if result.status else Step(name, "passed")
+            yield (
+                Step(name, "failed", _last_line(result)) if result.status else Step(name, "passed")
+            )
 
 
 # Where neighbouring steps run the same script, the first that the kernel supports is chosen.

@@ -166,7 +166,9 @@ def _check_started(qemu: subprocess.Popen[bytes], console: Path) -> None:
     with suppress(subprocess.TimeoutExpired):
         if qemu.wait(timeout=2) > 0:
             complaint = console.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise SetupError(f"QEMU did not start; check the CPU model, the memory and the devices: {complaint}")
+            raise SetupError(
+                f"QEMU did not start; check the CPU model, the memory and the devices: {complaint}"
+            )
 
 
 def _title(script: str) -> str:

@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     policies = shared.read_policies(arguments.policies)
     linked = shared.modules_of(policies, arguments.linked)
     base, known = _kernel_types(arguments), facts.beside(policies.values())
-    surveys = survey.survey_all({name: linked[name] for name in policies}, base and Types(base))
+    types = Types(base) if base else None
+    surveys = survey.survey_all({name: linked[name] for name in policies}, types)
     lines, problems, cautions = [], 0, 0
     for name, policy in sorted(policies.items()):
         found = check(policy, linked[name], base)

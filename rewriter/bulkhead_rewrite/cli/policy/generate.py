@@ -49,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         policies, lines = derived.policies, shared.actions(derived)
         path = os.path.join(arguments.output, facts.FILE)
         # The policies of other modules may be there already.
-        if os.path.exists(path) and any(file.stem not in found for file in reader.files_of(arguments.output)):
+        if os.path.exists(path) and any(
+            file.stem not in found for file in reader.files_of(arguments.output)
+        ):
             derived.facts.read(path)
         beside[path] = derived.facts.as_text()
     else:

@@ -65,7 +65,9 @@ def base_btf(arguments: argparse.Namespace) -> Btf | None:
 
 def add_kernel(parser: options.Parser, help: str, *, required: bool = False) -> None:
     """Add --kernel, which `read_kernel` reads."""
-    parser.add_argument("--kernel", metavar="IMAGE", type=options.path, required=required, help=help)
+    parser.add_argument(
+        "--kernel", metavar="IMAGE", type=options.path, required=required, help=help
+    )
 
 
 def add_action(parser: options.Parser) -> None:

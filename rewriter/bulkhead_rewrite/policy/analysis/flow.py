@@ -88,7 +88,9 @@ def _number(place: Place) -> int:
 
 
 class _Flow:
-    def __init__(self, module: LinkedModule, boundary: Boundary, knowledge: Knowledge, inference: Inference) -> None:
+    def __init__(
+        self, module: LinkedModule, boundary: Boundary, knowledge: Knowledge, inference: Inference
+    ) -> None:
         self._module, self._known, self._types = module, knowledge, knowledge.types
         self._entries = {entry.name for entry in boundary.entries}
         self._hidden = steps.hidden_jumps(module)
@@ -128,14 +130,16 @@ class _Flow:
         is_entry = name in self._entries
         passed = [] if is_entry else self._passed.get(place, [])
         state = dict(zip(ARGUMENTS, passed, strict=False))
-        for slot in (found := self._prototype(name)) and found.arguments or ():
+        for slot in ((found := self._prototype(name)) and found.arguments) or ():
             given = state.get(ARGUMENTS[slot.place], UNKNOWN)
             if is_entry or slot.pointee.kind != "data" or given.kind is Kind.UNKNOWN:
                 origin = ARGUMENT if is_entry else ALLOCATED if given.is_own else given.origin
                 origin = f"{name}.{slot.name}" if slot.pointee.kind == "function" else origin
                 state[ARGUMENTS[slot.place]] = pointer_to(slot.pointee, origin)
         for number, register in enumerate(ARGUMENTS):
-            state[register] = self._inference.produced(state.get(register, UNKNOWN), _number(place) + number + 1)
+            state[register] = self._inference.produced(
+                state.get(register, UNKNOWN), _number(place) + number + 1
+            )
         return state | {RSP: Value(Kind.STACK)}
 
     def _prototype(self, name: str) -> Function | None:
@@ -246,7 +250,7 @@ class _Flow:
         return pointer_to(slot.pointee, CURRENT if slot.name == _CURRENT_TASK else slot.name)
 
     def _holder(self, at: Value) -> str:
-        """Name a void pointer or a static variable, which holds the same type wherever it is read."""
+        """Name a void pointer or a static variable, which has one type wherever it is read."""
         if at.kind in (Kind.OWN, Kind.SYMBOL):
             return f"{at.name}+{at.offset}" if at.name and not at.name.startswith(".rodata") else ""
         slot = self._slot(at) if at.kind is Kind.STRUCTURE else None
@@ -328,11 +332,11 @@ def _address(memory: Memory, state: State) -> Value:
     address = memory.displacement
     if memory.base != NONE:
         address = added(state.get(memory.base, UNKNOWN), address)
-    if memory.index == NONE:
+    if memory.indexer == NONE:
         return address
     if memory.is_scaled:
         return address.moved(0, True)
-    return added(address, state.get(memory.index, UNKNOWN))
+    return added(address, state.get(memory.indexer, UNKNOWN))
 
 
 def _spill(state: State, at: Value, value: Value) -> None:

@@ -33,13 +33,19 @@ THIS_MODULE = "__this_module"
 
 _THUNKS = {f"__x86_indirect_thunk_{name}": number for number, name in enumerate(REGISTERS)}
 _WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
-_IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE32, OpKind.IMMEDIATE64)
+_IMMEDIATES = (
+    OpKind.IMMEDIATE8TO64,
+    OpKind.IMMEDIATE32TO64,
+    OpKind.IMMEDIATE32,
+    OpKind.IMMEDIATE64,
+)
 _ENDS = (FlowControl.RETURN, FlowControl.INTERRUPT, FlowControl.UNCONDITIONAL_BRANCH)
 _NO_EFFECT = (Mnemonic.CMP, Mnemonic.TEST, Mnemonic.NOP, Mnemonic.BT)
 _CONDITIONAL_MOVES = {n for name, n in vars(Mnemonic).items() if name.startswith("CMOV")}
 _NUMBERS = {
     register: RegisterExt.full_register(register) - Register.RAX
-    for register in range(Register.AL, Register.R15 + 1)
+    for name, register in vars(Register).items()
+    if name.isupper() and Register.AL <= register <= Register.R15
 }
 _WIDE = {register for register in _NUMBERS if RegisterExt.size(register) == 8}
 
@@ -64,14 +70,14 @@ class Memory(NamedTuple):
     """A memory operand. A displacement that has a relocation is a pointer itself."""
 
     base: int
-    index: int
+    indexer: int
     is_scaled: bool
     displacement: Value
 
 
 @dataclass(slots=True)
 class Step:
-    """One instruction. Its source is a register's number, a constant, or else its memory operand."""
+    """One instruction. Its source is a register's number, a constant, or its memory operand."""
 
     place: Place
     effect: Effect = Effect.NOTHING
@@ -95,7 +101,7 @@ def read_steps(module: LinkedModule) -> dict[int, list[Step]]:
 
 def hidden_jumps(module: LinkedModule) -> dict[Place, Place]:
     """Return where static keys and exception fix-ups lead, by the instruction that they leave."""
-    found = {}
+    found: dict[Place, Place] = {}
     for table in (JumpLabels.name, Exceptions.name):
         if section := module.file.find(table):
             fields = {rela.offset: module.target(rela) for rela in module.relocations(section)}
@@ -204,7 +210,9 @@ class _Reader:
         if not any(used.access in _WRITES for used in info.used_memory()):
             return
         step.effect, step.size = Effect.STORE, MemorySizeExt.size(instruction.memory_size)
-        step.is_vector = any(RegisterExt.is_vector_register(it.register) for it in info.used_registers())
+        step.is_vector = any(
+            RegisterExt.is_vector_register(it.register) for it in info.used_registers()
+        )
         if instruction.mnemonic not in (Mnemonic.MOV, Mnemonic.XCHG, Mnemonic.CMPXCHG):
             step.source = Value(Kind.UNKNOWN)
         if instruction.is_string_instruction:
@@ -212,7 +220,7 @@ class _Reader:
             step.effect = Effect.FILL if instruction.has_rep_prefix else Effect.STORE
         elif instruction.mnemonic in (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC) and step.memory:
             # A register may name any bit of an array.
-            index = _NUMBERS.get(instruction.op1_register, step.memory.index)
+            index = _NUMBERS.get(instruction.op1_register, step.memory.indexer)
             step.memory = step.memory._replace(index=index, is_scaled=True)
 
 

@@ -75,7 +75,9 @@ class Types:
     def _containers(self) -> dict[str, list[tuple[str, int]]]:
         found: dict[str, list[tuple[str, int]]] = {}
         for name in sorted({it.name for it in self.btf.types if it.kind == btf.STRUCT and it.name}):
-            for member in self.btf.members(self.btf.structure(name) or 0) if self.is_private(name) else ():
+            for member in (
+                self.btf.members(self.btf.structure(name) or 0) if self.is_private(name) else ()
+            ):
                 if (inner := self.btf.resolved(member.type)).kind == btf.STRUCT:
                     found.setdefault(inner.name, []).append((name, member.offset))
         return found
