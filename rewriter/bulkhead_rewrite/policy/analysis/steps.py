@@ -221,7 +221,7 @@ class _Reader:
         elif instruction.mnemonic in (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC) and step.memory:
             # A register may name any bit of an array.
             index = _NUMBERS.get(instruction.op1_register, step.memory.indexer)
-            step.memory = step.memory._replace(index=index, is_scaled=True)
+            step.memory = step.memory._replace(indexer=index, is_scaled=True)
 
 
 def _effect_on(register: int, step: Step, instruction: Instruction) -> Effect | None:
