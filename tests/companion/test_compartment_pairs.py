@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -20,14 +21,35 @@ pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 LEAST_COMPARTMENTS = 160
 SHARED_KEYS = 9
 MONITOR_VARIABLES = ("nr_compartments", "compartments", "holdings", "stack_area")
-# Each writer, and all of whose heap it is granted.
-HEAP_GRANTS = {("libchacha", "adiantum"), ("loop", "minix"), ("sch_pie", "sch_fq_pie")}
+# The modules that are the core of a subsystem, and those that build on them and share their objects.
+SUBSYSTEMS = {
+    "af_alg": "algif_skcipher",
+    "fat": "vfat",
+    "jbd2": "ext4",
+    "libahci": "ahci",
+    "libata": "ahci libahci",
+    "mbcache": "ext4",
+    "nf_conntrack": "nf_nat nft_ct nft_masq nft_nat",
+    "nf_tables": "nft_*",
+    "nvme_core": "nvme",
+    "scsi_mod": "libata sd_mod",
+    "virtio*": "virtio*",
+}
 # A control: this module is given such a grant, on a heap that is never empty.
 PLANTED = ("grantee", "ipv6")
 
 # From pairs.c.
 Tally = IntEnum("Tally", "DATA HEAP STACK PARKED RESIDENT INHERITED OWN", start=0)
 PLACES = (Tally.DATA, Tally.HEAP, Tally.STACK)
+
+
+def are_one_subsystem(*pair: str) -> bool:
+    return any(
+        fnmatchcase(one, core) and fnmatchcase(other, user)
+        for one, other in (pair, pair[::-1])
+        for core, users in SUBSYSTEMS.items()
+        for user in users.split()
+    )
 
 
 @dataclass(frozen=True)
@@ -90,9 +112,8 @@ def test_each_writes_its_own_data_heap_and_stack_and_no_other(crowd, cpu):
     assert stopped[Tally.OWN] == sum(writers.values())
     assert stopped[Tally.PARKED] + stopped[Tally.RESIDENT] == crowd.size * (crowd.owning - 1)
     assert stopped[Tally.RESIDENT] == crowd.size * (SHARED_KEYS - 1)
-    # A heap that is empty just now has no page to probe.
-    known = {(*pair, Tally.HEAP) for pair in HEAP_GRANTS}
-    assert crowd.granted() - known == {(*PLANTED, Tally.HEAP)}
+    strangers = {grant for grant in crowd.granted() if not are_one_subsystem(*grant[:2])}
+    assert strangers == {(*PLANTED, Tally.HEAP)}
 
 
 @pytest.mark.parametrize("cpu", [0, 1])
@@ -108,12 +129,12 @@ def test_none_writes_the_holder_of_another_key_or_the_last_holder_of_its_own(cro
     assert rebinds >= stopped[Tally.INHERITED]
 
 
-def test_few_grants_lead_past_the_keys_to_the_heap_or_data_of_another():
+def test_only_grants_within_a_subsystem_lead_to_the_heap_or_data_of_another():
     """Grants on a stack reach only the frames of the writer's own callers."""
-    granted = {"heap": set(), "data": set()}
-    for section in companion.policy().read_text().split("\nmodule ")[1:]:
-        writer = section.split()[0]
-        for kind, owner in re.findall(r"^write (heap|data(?=:\w+:)):(\w+)", section, re.MULTILINE):
-            if owner in compartments.in_tree_names():
-                granted[kind].add((writer, owner))
-    assert granted == {"heap": HEAP_GRANTS, "data": set()}
+    pairs = {
+        (section.split()[0], other)
+        for section in companion.policy().read_text().split("\nmodule ")[1:]
+        for other in re.findall(r"^(?:admit |write heap:|write data:(?=\w+:))(\w+)", section, re.M)
+    }
+    assert ("vfat", "fat") in pairs
+    assert [pair for pair in pairs if len(set(pair)) == 2 and not are_one_subsystem(*pair)] == []

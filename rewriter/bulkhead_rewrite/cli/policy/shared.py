@@ -138,6 +138,7 @@ def modules_of(policies: dict[str, Policy], paths: list[str]) -> dict[str, Modul
         if name not in modules:
             raise InputError(f"--linked has no {name}; add it, or leave this out", policy.path)
         modules[name].require_unconfined()
+        modules[name] = modules[name].with_btf()
     return modules
 
 
