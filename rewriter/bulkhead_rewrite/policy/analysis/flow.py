@@ -10,13 +10,14 @@ from heapq import heappop, heappush
 from typing import Literal, NamedTuple
 
 from ...confine.boundary import Boundary
+from ...confine.crossings import RETURN_THUNK
 from ...confine.module import LinkedModule
 from ...formats.elf import Place
 from .. import imports
 from . import steps
 from .inference import Inference
 from .steps import NONE, RAX, RCX, RDI, RDX, RSI, RSP, Effect, Memory, Step
-from .types import WORD, Function, Slot, Types
+from .types import WORD, Function, Pointee, Slot, Types
 from .values import (
     ALLOCATED,
     ARGUMENT,
@@ -99,6 +100,7 @@ class _Flow:
         self._split(steps.read_steps(module))
         self._inference = inference
         self._passed: dict[Place, list[Value]] = {}
+        self._result: Pointee | None = None  # what the function that is being followed returns
         self.sites: dict[tuple[Place, int], Site] = {}
         self.passed_on: set[Value] = set()
 
@@ -121,7 +123,9 @@ class _Flow:
         self._states: dict[Place, State] = {}
         for place, function in sorted(self._module.functions.items(), reverse=True):
             if ".cold" not in function.name:
+                self._result = (found := self._prototype(function.name)) and found.result
                 self._follow(place, self._on_entry(place, function.name))
+        self._result = None
         for place in self._blocks:
             if place not in self._states:
                 self._follow(place, {RSP: OWN})
@@ -250,9 +254,11 @@ class _Flow:
         return pointer_to(slot.pointee, CURRENT if slot.name == _CURRENT_TASK else slot.name)
 
     def _holder(self, at: Value) -> str:
-        """Name a void pointer or a static variable, which has one type wherever it is read."""
+        """Name a pointer that has no declared type, but the same one wherever it is read."""
         if at.kind in (Kind.OWN, Kind.SYMBOL):
             return f"{at.name}+{at.offset}" if at.name and not at.name.startswith(".rodata") else ""
+        if at.kind in (Kind.UNKNOWN, Kind.DATA) and isinstance(at.source, int) and at.source:
+            return "" if at.is_indexed else f"{at.source:#x}+{at.offset}"
         slot = self._slot(at) if at.kind is Kind.STRUCTURE else None
         is_hinted = self._known.members.get(f"{at.name}+{at.offset}", "own") != "own"
         return slot.name if slot and slot.pointee.name == "void" and not is_hinted else ""
@@ -282,6 +288,9 @@ class _Flow:
         result, function = UNKNOWN, None
         if isinstance(step.source, int):
             self.sites[step.place, 0] = Site(step.place, "call", state.get(step.source, UNKNOWN))
+        elif step.source and step.source.name == RETURN_THUNK:
+            if self._result:
+                self._inference.used_as(state.get(RAX, UNKNOWN), self._result)
         elif step.source:
             function = next(iter(self._known.imported(step.source.name)), None)
             self._import(step.place, step.source.name, arguments)

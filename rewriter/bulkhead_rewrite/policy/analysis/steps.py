@@ -19,7 +19,7 @@ from iced_x86 import (
     RegisterExt,
 )
 
-from ...confine.crossings import REGISTERS, RETURN_THUNK
+from ...confine.crossings import REGISTERS
 from ...confine.module import LinkedModule
 from ...formats import elf
 from ...formats.elf import Place, Rela, Section
@@ -137,9 +137,8 @@ class _Reader:
         symbol = self._module.symbols[relas[0].symbol] if relas else None
         step.is_jump = not instruction.is_call_near
         if symbol and symbol.is_import:
-            if symbol.name != RETURN_THUNK:
-                step.effect = Effect.CALL
-                step.source = _THUNKS.get(symbol.name, Value(Kind.SYMBOL, symbol.name))
+            step.effect = Effect.CALL
+            step.source = _THUNKS.get(symbol.name, Value(Kind.SYMBOL, symbol.name))
             return
         step.target = Place(step.place.section, instruction.near_branch_target)
         if relas:
