@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 LEAST_COMPARTMENTS = 160
 SHARED_KEYS = 9
 MONITOR_VARIABLES = ("nr_compartments", "compartments", "holdings", "stack_area")
-# The modules that are the core of a subsystem, and those that build on them and share their objects.
+# The core module of each subsystem, and those that build on it and share its objects.
 SUBSYSTEMS = {
     "af_alg": "algif_skcipher",
     "fat": "vfat",

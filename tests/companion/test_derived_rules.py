@@ -43,6 +43,14 @@ def test_an_argument_is_lent_for_its_size_and_for_the_call(driver):
     assert driver.peek(result) == VALUE
 
 
+def test_an_argument_on_the_stack_is_lent_too(driver):
+    result = prepared(driver, MEMORY)
+    stray = driver.attempt("derived:seventh", 1, VALUE, 0, 0, 0, 0, result)
+    assert lacks(stray) == f"write data:{MEMORY} 4 4"
+    allowed(driver.attempt("derived:seventh", 0, VALUE, 0, 0, 0, 0, result))
+    assert driver.peek(result) == VALUE
+
+
 def test_no_loan_reaches_credentials(driver):
     violation = killed_for(driver.attempt("core:lend_credential", "derived:answer", 0))
     assert violation.target.startswith("write slab:cred ")
@@ -122,5 +130,5 @@ def test_the_registers_that_a_module_maps_are_its_own(driver):
 def test_what_an_import_allocates_for_a_module_is_its_own(driver):
     text = driver.call("bare:format")
     allowed(driver.attempt("bare:stray", text, VALUE))
-    assert lacks(driver.attempt("derived:stray", text, INITIAL)) == "write kmalloc:kvasprintf 0 8"
+    assert lacks(driver.attempt("derived:stray", text, INITIAL)) == "write kmalloc:kasprintf 0 8"
     assert driver.peek(text) == VALUE

@@ -46,7 +46,12 @@ class Coverage:
     @property
     def action(self) -> str:
         """The strictest action that this coverage supports."""
-        return "kill" if self.share >= ENOUGH_TO_KILL else "log"
+        return "kill" if self.share >= ENOUGH_TO_KILL and not self.edits_credentials else "log"
+
+    @property
+    def edits_credentials(self) -> bool:
+        """Whether it has a store that no policy may allow."""
+        return any(site.what.startswith("writes cred.") for site in self.open)
 
     @property
     def has_vector_stores(self) -> bool:

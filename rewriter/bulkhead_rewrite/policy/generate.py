@@ -16,6 +16,7 @@ from .groups import groups
 from .model import (
     IN_DIRECTORY,
     MOST_STACK_WORDS,
+    REGISTER_ARGUMENTS,
     SUFFIX,
     Clause,
     GateRule,
@@ -168,7 +169,8 @@ def _places(entry: EntryFunction, members: Mapping[tuple[str, int], str]) -> Ite
 
 def _entry_clause(clause: Clause, found: list[Prototype], known: str, stored: Policy) -> Clause:
     """Bind a clause to a register and a type. `known` describes the prototype in messages."""
-    if clause.origin:
+    is_stacked = isinstance(clause.argument, int) and clause.argument >= REGISTER_ARGUMENTS
+    if clause.origin or is_stacked:
         return clause
     needs_type = clause.kind == "range" and not clause.type
     matches = {

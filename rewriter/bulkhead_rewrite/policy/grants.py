@@ -125,6 +125,8 @@ class Grants:
         if site.deed == "call":
             if pointer.kind is Kind.FUNCTION:
                 self._add_member(pointer.origin, pointer.name, BY_CODE)
+        elif site.deed == "free" and (maker := self._survey.maker_of(pointer)):
+            self._add_name("free", f"heap:{maker}", BY_CODE)
         elif pointer.kind is Kind.SYMBOL and site.deed == "store":
             self._add_variable(pointer, site.size)
         elif pointer.kind is Kind.STRUCTURE and not pointer.is_own and homes.has_home(pointer.name):

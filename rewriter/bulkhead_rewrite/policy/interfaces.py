@@ -17,6 +17,7 @@ class Interface:
     imports: tuple[str, ...] = ()
     tables: tuple[str, ...] = ()
     handles: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
     includes: tuple[str, ...] = ()
     fields: tuple[str, ...] = ()
     current: tuple[str, ...] = ()
@@ -42,14 +43,18 @@ def known() -> dict[str, Interface]:
 
 
 def chosen(
-    imports: Collection[str], tables: Collection[str], handled: Collection[str]
+    imports: Collection[str],
+    tables: Collection[str],
+    handled: Collection[str],
+    written: Collection[str],
 ) -> list[Interface]:
-    """Return the interfaces that a module's imports, ops tables and argument types point to."""
+    """Return the interfaces that a module's imports, ops tables, types and stores point to."""
     waiting = [
         each.name
         for each in known().values()
         if any(name in tables for name in each.tables)
         or any(name in handled for name in each.handles)
+        or any(name in written for name in each.writes)
         or any(fnmatchcase(name, pattern) for pattern in each.imports for name in imports)
     ]
     names: set[str] = set()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from . import homes
 from .analysis.types import Pointee
 from .analysis.values import Kind
-from .model import Clause, Remarks
+from .model import REGISTER_ARGUMENTS, Clause, Remarks
 from .survey import Survey
 
 BY_PROTOTYPE = "prototype"
@@ -43,10 +43,11 @@ class Loans:
         """Return an entry's clauses. Each has a note that says what it lends."""
         found: dict[Clause, None] = {}
         for function in self._survey.prototypes(entry):
-            for register, name, pointee, _ in function.arguments:
+            stacked = (it._replace(place=REGISTER_ARGUMENTS + it.place) for it in function.stacked)
+            for position, name, pointee, _ in (*function.arguments, *stacked):
                 for path, numbers in self._through(pointee, name, ()):
                     notes = Remarks(notes=(path,))
-                    loan = Clause("lend", register, numbers, remarks=notes, origin=BY_PROTOTYPE)
+                    loan = Clause("lend", position, numbers, remarks=notes, origin=BY_PROTOTYPE)
                     found.setdefault(loan)
         return list(found)
 

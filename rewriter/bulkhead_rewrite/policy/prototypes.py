@@ -17,6 +17,7 @@ class Argument:
     name: str
     register: int | None
     integer: str  # such as u32; empty if it is not one
+    word: int  # where on the stack it is, if it has no register
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def prototype(types: Btf, function: str, found: Type) -> Prototype:
         spelled.append(types.spelled(number, name) if number else "...")
         words = (types.size(number) + 7) // 8
         in_registers = 0 < words <= 2 and used + words <= REGISTER_ARGUMENTS
-        arguments.append(Argument(name, used if in_registers else None, _integer(types, number)))
+        register = used if in_registers else None
+        arguments.append(Argument(name, register, _integer(types, number), stack_words))
         if in_registers:
             used += words
         else:

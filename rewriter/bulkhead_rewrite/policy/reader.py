@@ -243,7 +243,8 @@ def _setting(line: Line, keyword: str, word: str) -> str:
 
 def _clause(line: Line, gate_kind: str, kind: str, words: list[str]) -> Clause:
     def position(word: str) -> int:
-        return number(line, word, range(model.REGISTER_ARGUMENTS), "argument")
+        stacked = model.MOST_STACK_WORDS if kind == "lend" else 0
+        return number(line, word, range(model.REGISTER_ARGUMENTS + stacked), "argument")
 
     first, *rest = words
     # Only the module's own functions have prototypes in its BTF.

@@ -12,6 +12,7 @@ from ..formats.elf import Section
 from . import callbacks, homes, interfaces, targets
 from .analysis.flow import Analysis, Knowledge, analyse
 from .analysis.types import Function, Types
+from .analysis.values import Kind, Value
 from .interfaces import Interface
 from .modules import ModuleFile
 
@@ -34,6 +35,17 @@ class Survey:
         """Return the prototype of an import, if its exporter is at hand."""
         types = self.exporters[name].types if name in self.exporters else self.types.kernel
         return types.functions(name) if types else ()
+
+    def maker_of(self, pointer: Value) -> str | None:
+        """Name the module whose exported function allocates what a pointer leads to."""
+        if pointer.kind is not Kind.STRUCTURE or pointer.is_own:
+            return None
+        for name in sorted(self.module.imports & self.exporters.keys()):
+            exporter = self.exporters[name]
+            results = {it.result.name for it in self.imported(name) if it.result}
+            if pointer.name in results & exporter.analysis.allocated:
+                return exporter.module.name
+        return None
 
     def prototypes(self, entry: str) -> Sequence[Function]:
         """Return the prototypes that an entry may have. It may be known by an alias."""
@@ -92,10 +104,12 @@ class Survey:
         ]
         pointees = [slot.pointee for each in functions for slot in each.arguments]
         pointees += (each.result for each in functions if each.result)
+        stores = (site.pointer for site in self.analysis.sites if site.deed == "store")
         return interfaces.chosen(
             self.module.imports,
             set(self._tables.values()),
             {pointee.name for pointee in pointees},
+            {name for it in stores for name in (it.name, it.origin)},
         )
 
 

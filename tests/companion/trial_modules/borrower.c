@@ -25,6 +25,12 @@ static u64 answer(int *result, u64 index, u64 value)
 	return 0;
 }
 
+static u64 seventh(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, int *result)
+{
+	WRITE_ONCE(result[a], b);
+	return 0;
+}
+
 static u64 answer_late(u64 value)
 {
 	WRITE_ONCE(*READ_ONCE(kept), value);
@@ -90,4 +96,5 @@ static u64 format(void)
 
 TRIAL_MODULE(OPERATION(stray), OPERATION(answer), OPERATION(answer_late), OPERATION(join),
 	     OPERATION(leave), OPERATION(forge), OPERATION(set_operations), OPERATION(seek),
-	     OPERATION(inode_of), OPERATION(set_generation), OPERATION(map), OPERATION(format));
+	     OPERATION(inode_of), OPERATION(set_generation), OPERATION(map), OPERATION(format),
+	     OPERATION(seventh));

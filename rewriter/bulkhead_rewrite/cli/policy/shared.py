@@ -97,6 +97,8 @@ def actions(derived: Derived) -> list[str]:
         why = f"since {covered}"
         if policy.action != covered.action:
             why = f"as you chose; {covered}"
+        elif covered.edits_credentials:
+            why = f"since it edits credentials, which no policy may allow; {covered}"
         elif policy.action == "log":
             why = f"since only {covered}, and kill takes {ENOUGH_TO_KILL:.0%}"
         lines.append(f"{policy.module}: {policy.action}, {why}")

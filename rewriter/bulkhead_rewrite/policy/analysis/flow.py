@@ -38,7 +38,9 @@ _CURRENT_TASK = "pcpu_hot.current_task"
 _MOST_PASSES = 3
 _MOST_VISITS = 8  # of one block; what has not settled by then is an offset in a loop
 
-State = dict[int, Value]  # by register, and by the negative offset of a stack slot
+_ABOVE_REGISTERS = 16
+
+State = dict[int, Value]  # by register, and by the _key of a stack slot
 
 
 class Site(NamedTuple):
@@ -134,7 +136,10 @@ class _Flow:
         is_entry = name in self._entries
         passed = [] if is_entry else self._passed.get(place, [])
         state = dict(zip(ARGUMENTS, passed, strict=False))
-        for slot in ((found := self._prototype(name)) and found.arguments) or ():
+        found = self._prototype(name)
+        for slot in found.stacked if found else ():
+            state[_key(WORD + WORD * slot.place)] = pointer_to(slot.pointee, ARGUMENT * is_entry)
+        for slot in found.arguments if found else ():
             given = state.get(ARGUMENTS[slot.place], UNKNOWN)
             if is_entry or slot.pointee.kind != "data" or given.kind is Kind.UNKNOWN:
                 origin = ARGUMENT if is_entry else ALLOCATED if given.is_own else given.origin
@@ -225,8 +230,8 @@ class _Flow:
 
     def _load(self, at: Value, state: State, place: Place) -> Value:
         value = UNKNOWN
-        if at.kind is Kind.STACK and not at.is_indexed and at.offset < 0:
-            if (value := state.get(at.offset, UNKNOWN)) != UNKNOWN:
+        if at.kind is Kind.STACK and not at.is_indexed:
+            if (value := state.get(_key(at.offset), UNKNOWN)) != UNKNOWN:
                 return value
         elif at.kind is Kind.STRUCTURE:
             value = self._member(at)
@@ -348,12 +353,17 @@ def _address(memory: Memory, state: State) -> Value:
     return added(address, state.get(memory.indexer, UNKNOWN))
 
 
+def _key(offset: int) -> int:
+    """Return a stack slot's key in a State, which must not be the number of a register."""
+    return offset if offset < 0 else _ABOVE_REGISTERS + offset
+
+
 def _spill(state: State, at: Value, value: Value) -> None:
-    if at.kind is Kind.STACK and not at.is_indexed and at.offset < 0:
+    if at.kind is Kind.STACK and not at.is_indexed:
         if value.kind is Kind.UNKNOWN and not value.source:
-            state.pop(at.offset, None)
+            state.pop(_key(at.offset), None)
         else:
-            state[at.offset] = value
+            state[_key(at.offset)] = value
 
 
 def _constant(value: Value) -> int:

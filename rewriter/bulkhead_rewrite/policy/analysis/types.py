@@ -27,9 +27,9 @@ class Pointee(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A pointer in a structure, or among a function's register arguments."""
+    """A pointer in a structure, or among a function's arguments."""
 
-    place: int  # an offset, or the number of a register
+    place: int  # an offset, or the number of a register or of a word on the stack
     name: str  # STRUCTURE.member for the innermost structure, or the parameter's name
     pointee: Pointee
     is_overlaid: bool = False  # a union may hold something there that is no pointer
@@ -41,6 +41,7 @@ class Function(NamedTuple):
     arguments: tuple[Slot, ...]
     result: Pointee | None
     class_name: str
+    stacked: tuple[Slot, ...]  # the arguments that have no register
 
 
 class Types:
@@ -175,10 +176,13 @@ class Types:
             arguments = zip(
                 prototype(self.btf, name, each).arguments, self.btf.parameters(each), strict=True
             )
-            slots = tuple(
-                Slot(argument.register, argument.name, pointee)
-                for argument, parameter in arguments
-                if argument.register is not None and (pointee := self._pointee(parameter.type))
-            )
-            found.append(Function(slots, self._pointee(each.size_or_type), self._class_of(each)))
+            slots, stacked = [], []
+            for argument, parameter in arguments:
+                if pointee := self._pointee(parameter.type):
+                    if argument.register is None:
+                        stacked.append(Slot(argument.word, argument.name, pointee))
+                    else:
+                        slots.append(Slot(argument.register, argument.name, pointee))
+            result = self._pointee(each.size_or_type)
+            found.append(Function(tuple(slots), result, self._class_of(each), tuple(stacked)))
         return tuple(found)

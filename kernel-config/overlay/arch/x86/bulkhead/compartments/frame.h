@@ -24,6 +24,7 @@
 
 #ifndef __ASSEMBLY__
 
+#include <linux/array_size.h>
 #include <linux/build_bug.h>
 #include <linux/stddef.h>
 
@@ -52,12 +53,15 @@ struct entry_frame {
 /* bulkhead_entry_gate pushes @exit, and nothing else, below the caller's frame. */
 static_assert(offsetof(struct entry_frame, caller) == sizeof(long));
 
+/* The words on the stack follow the six registers, where @frame is not a copy. */
 static inline unsigned long argument(const struct gate_frame *frame, int number)
 {
 	const unsigned long arguments[] = {
 		frame->di, frame->si, frame->dx, frame->cx, frame->r8, frame->r9
 	};
 
+	if (number >= ARRAY_SIZE(arguments))
+		return ((const unsigned long *)(frame + 1))[number - ARRAY_SIZE(arguments)];
 	return arguments[number];
 }
 

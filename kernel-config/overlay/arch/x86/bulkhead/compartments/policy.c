@@ -120,7 +120,8 @@ static bool parse_clause(struct rule *rule, char **words, int nr_words)
 	if (previous->compartment != rule->compartment ||
 	    (previous->kind == RULE_LEND && rule->kind != RULE_LEND) ||
 	    (previous->kind > RULE_EXIT && previous->kind < RULE_RANGE) ||
-	    kstrtou8(words[1], 10, &rule->argument) || rule->argument >= NR_ARGUMENTS)
+	    kstrtou8(words[1], 10, &rule->argument) ||
+	    rule->argument >= NR_ARGUMENTS + (rule->kind == RULE_LEND ? STACK_ARGUMENTS : 0))
 		return false;
 
 	switch (rule->kind) {

@@ -8,11 +8,13 @@
 
 #define ENTRY_STUB_PREFIX	"__bulkhead_entry_"
 #define MAX_PERCPU_SYMBOLS	2048
-#define CACHE_BITS		7
+#define CACHE_BITS		5
+#define CACHE_WAYS		4	/* so that two busy addresses do not displace each other */
 
 struct symbol_cache {
 	unsigned long unloads;
-	struct symbol symbols[1 << CACHE_BITS];
+	struct symbol symbols[1 << CACHE_BITS][CACHE_WAYS];
+	u8 misses[1 << CACHE_BITS];
 	char scratch[KSYM_NAME_LEN];
 };
 
@@ -63,16 +65,19 @@ void bulkhead_forget_symbols(void)
 const struct symbol *bulkhead_find_symbol(unsigned long address)
 {
 	struct symbol_cache *cache = &caches[smp_processor_id()];
-	struct symbol *symbol = &cache->symbols[hash_long(address, CACHE_BITS)];
+	unsigned int set = hash_long(address, CACHE_BITS), way;
 	char *module = NULL, *name = cache->scratch;
+	struct symbol *symbol;
 
 	if (cache->unloads != atomic_long_read(&unloads)) {
 		cache->unloads = atomic_long_read(&unloads);
 		memset(cache->symbols, 0, sizeof(cache->symbols));
 	}
-	if (address && symbol->address == address)
-		return symbol;
+	for (way = 0; address && way < CACHE_WAYS; way++)
+		if (cache->symbols[set][way].address == address)
+			return &cache->symbols[set][way];
 
+	symbol = &cache->symbols[set][cache->misses[set]++ % CACHE_WAYS];
 	symbol->address = 0;
 	if (!kallsyms_lookup(address, &symbol->size, &symbol->offset, &module, name))
 		return NULL;
