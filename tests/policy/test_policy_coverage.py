@@ -70,6 +70,15 @@ def test_its_own_memory_needs_no_rule(body):
     assert open_sites(body) == []
 
 
+def test_a_callback_knows_the_structure_around_its_argument():
+    body = """}
+    struct work_struct { long data; void (*func)(struct work_struct *); };
+    struct holder { struct sk_buff *held; struct work_struct work; };
+    static void entry_later(struct work_struct *work) { ((struct sk_buff **)work)[-1]->len = 0; }
+    void set_up(struct holder *holder) { holder->work.func = entry_later;"""
+    assert "writes sk_buff.len" in open_sites(body)
+
+
 def test_a_grant_covers_its_field_and_no_other():
     body = "queue->first->mark = n; keep(0); queue->first->len = n;"
     assert open_sites(body, "write slab:skbuff_head_cache sk_buff.mark") == ["writes sk_buff.len"]

@@ -145,6 +145,8 @@ class _Flow:
                 origin = ARGUMENT if is_entry else ALLOCATED if given.is_own else given.origin
                 origin = f"{name}.{slot.name}" if slot.pointee.kind == "function" else origin
                 state[ARGUMENTS[slot.place]] = pointer_to(slot.pointee, origin)
+        section = self._module.file.sections[place.section].name
+        state[RDI] = self._inference.hosted(state.get(RDI, UNKNOWN), section, place.offset)
         for number, register in enumerate(ARGUMENTS):
             state[register] = self._inference.produced(
                 state.get(register, UNKNOWN), _number(place) + number + 1
@@ -280,6 +282,8 @@ class _Flow:
         if value.kind is Kind.FUNCTION:
             self.passed_on.add(value._replace(source=0))
         slot = self._slot(at) if at.kind is Kind.STRUCTURE else None
+        if slot and slot.pointee.kind == "function" and (field := self._types.field(slot.name)):
+            self._inference.armed(at.moved(-field.offset), value)
         is_private = slot and self._types.is_private(slot.name.partition(".")[0])
         if slot and is_private and value.origin == ALLOCATED and slot.pointee.kind == "data":
             self._inference.own_members.add(slot.name)
@@ -299,6 +303,8 @@ class _Flow:
         elif step.source:
             function = next(iter(self._known.imported(step.source.name)), None)
             self._import(step.place, step.source.name, arguments)
+            if function and function.takes_callback:
+                self._inference.armed(self._located(arguments[0]), arguments[1])
             if imports.returns_own(step.source.name):
                 result = Value(Kind.DATA, origin=ALLOCATED)
         elif step.target in self._module.functions:

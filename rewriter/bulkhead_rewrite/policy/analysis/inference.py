@@ -15,11 +15,12 @@ class Inference:
         self._types, self._embedded = types, embedded
         self._sources: dict[Source, tuple[str, int]] = {}  # a structure, and the offset in it
         self._around: dict[str, tuple[str, int]] = {}  # the same, by a structure of the kernel's
+        self._hosts: dict[tuple[str, int], Value] = {}  # by a callback's section and offset
         self.allocated: set[str] = set()
         self.own_members: set[str] = set()  # those in which the module keeps what it has allocated
 
     def __len__(self) -> int:
-        return len(self._sources) + len(self._around) + len(self.own_members)
+        return sum(map(len, (self._sources, self._around, self._hosts, self.own_members)))
 
     def produced(self, value: Value, source: Source) -> Value:
         """Mark a new value with its source, and give it the type that its uses have shown."""
@@ -58,6 +59,17 @@ class Inference:
         """Note what is stored in a void pointer or a static variable."""
         if value.kind is Kind.STRUCTURE and not value.offset and value.name not in self._embedded:
             self._note(source, value.name, 0)
+
+    def armed(self, part: Value, callback: Value) -> None:
+        """Note that a callback is set up for a part of a structure, such as a timer in it."""
+        is_hosted = part.kind is Kind.STRUCTURE and part.name not in self._embedded
+        if is_hosted and callback.kind is Kind.OWN and ".text" in callback.name:
+            host = Value(Kind.STRUCTURE, part.name, part.offset)
+            self._hosts.setdefault((callback.name, callback.offset), host)
+
+    def hosted(self, part: Value, section: str, offset: int) -> Value:
+        """Take the first argument of the callback at a place for a pointer into that structure."""
+        return self._hosts.get((section, offset), part) if part.name in self._embedded else part
 
     def _note(self, source: Source, structure: str, offset: int) -> None:
         earlier = self._sources.get(source)

@@ -43,6 +43,11 @@ class Function(NamedTuple):
     class_name: str
     stacked: tuple[Slot, ...]  # the arguments that have no register
 
+    @property
+    def takes_callback(self) -> bool:
+        """Whether its second argument is a function, as that of call_rcu() is."""
+        return any(it.place == 1 and it.pointee.kind == "function" for it in self.arguments)
+
 
 class Types:
     """One BTF, and behind it another for what the first lacks. A structure is known by its name."""
