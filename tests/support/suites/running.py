@@ -15,6 +15,7 @@ from support.suites.cases import MOST_SECONDS, Case
 from support.system import server
 
 MODES = ("unconfined", "kill", "log")
+_SLOWDOWN = 5  # how much longer a case may take confined
 _PREFIXES = ("sch_", "nf_", "nft_")
 _OTHERS = ("ipv6", "dummy", "minix", "vfat", "nls_cp437", "nls_ascii", "nls_iso8859_1", "tcp_diag")
 
@@ -39,7 +40,7 @@ def run_all(
         else {"policy": companion.policy().read_text().replace(" kill ", f" {mode} ").encode()}
     )
     tools = [*programs.exercisers(), *map(host.program, ("mke2fs", "mkfs.minix"))]
-    waiting = list(cases)
+    waiting, seconds = list(cases), MOST_SECONDS * (1 if mode == MODES[0] else _SLOWDOWN)
     while waiting:
         with server.workbench(
             directory, trees, modules=modules, programs=tools, command_line="loglevel=3", **kernel
@@ -47,15 +48,15 @@ def run_all(
             bench.guest.check(f"load {' '.join(modules)}; mount -t tmpfs tmpfs /mnt/run")
             assert bool(compartments.read(bench.guest)) == (mode != MODES[0])
             while waiting:
-                yield (outcome := _run(bench, waiting.pop(0)))
+                yield (outcome := _run(bench, waiting.pop(0), seconds))
                 if outcome.violations:
                     break
 
 
-def _run(bench: server.Workbench, case: Case) -> Outcome:
-    start, script = time.monotonic(), f"timeout -s KILL {MOST_SECONDS} sh -c {quote(case.script)}"
+def _run(bench: server.Workbench, case: Case, seconds: int) -> Outcome:
+    start, script = time.monotonic(), f"timeout -s KILL {seconds} sh -c {quote(case.script)}"
     try:
-        result = (bench if case.in_debian else bench.guest).run(script, MOST_SECONDS + 60)
+        result = (bench if case.in_debian else bench.guest).run(script, seconds + 60)
         has_passed, output = result.status == 0 and case.judge(result.output), result.output
         violations = compartments.violations(bench.guest)
     except LostGuest as error:
