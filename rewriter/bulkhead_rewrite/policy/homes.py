@@ -79,6 +79,10 @@ def variables() -> dict[str, str]:
 def member_hints(types: Types) -> dict[str, str]:
     """Return what lies behind the members whose types do not say, by STRUCTURE+OFFSET."""
     hints = {}
+    for name, larger in load_data("types.toml")["casts"].items():
+        for slot in types.slots(larger):
+            if slot.place >= types.size(name) and slot.pointee.kind == "struct":
+                hints[f"{name}+{slot.place}"] = slot.pointee.name
     for path, behind in load_data("types.toml")["members"].items():
         if field := types.field(path):
             hints[f"{fields.structure_of(path)}+{field.offset}"] = behind

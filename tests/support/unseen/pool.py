@@ -29,7 +29,9 @@ def _adapter(name: str, sources: str, device: str, needs: str = "sd_mod") -> Can
 
 
 def _cipher(name: str, key_size: int) -> Candidate:
-    return Candidate(name, f"crypto/{name}.c", f"cipher {name} {key_size}", "cbc algif_skcipher")
+    return Candidate(
+        name, f"crypto/{name}.c", f"cipher {name} {key_size}", "ecb cbc algif_skcipher"
+    )
 
 
 def _expression(name: str, rule: str) -> Candidate:
@@ -45,7 +47,13 @@ POOL = (
     _card("e100", f"{_NET}/intel/e100.c", "i82557b", _MII),
     _adapter("virtio_scsi", "drivers/scsi/virtio_scsi.c", "virtio-scsi-pci", "sd_mod virtio_pci"),
     _adapter("vmw_pvscsi", "drivers/scsi/vmw_pvscsi.c", "pvscsi"),
-    Candidate("macvlan", "drivers/net/macvlan.c", "stacked macvlan mode bridge", "ipv6"),
+    Candidate(
+        "macvlan",
+        "drivers/net/macvlan.c",
+        "stacked macvlan mode bridge",
+        "ipv6",
+        defines="-DCONFIG_MACVLAN_MODULE=1",
+    ),
     Candidate("nlmon", "drivers/net/nlmon.c", "monitor"),
     Candidate("sch_cake", "net/sched/sch_cake.c", "queue cake bandwidth 20mbit"),
     Candidate("ext2", "fs/ext2/[bdfins]*.c", "writable ext2 /bin/mke2fs -Fq -t ext2", "loop"),

@@ -66,7 +66,7 @@ def run_workload(candidate: Candidate, directory: Path, is_confined: bool = True
         script = f"load {candidate.needs} {candidate.name}; . /workloads.sh; {candidate.workload}"
         result = guest.run(script, 120)
         assert not (log := compartments.violations(guest)), "\n".join(log)
-        assert result.status == 0, result.output
+        assert result.status == 0, result.output + guest.console()[-3000:]
         if is_confined:
             compartment = compartments.read(guest)[candidate.name]
             assert compartment.action == "kill" and compartment.entries > 2
