@@ -36,6 +36,8 @@ class Grants:
         # The core fills the empty slots of a writable table with its own functions.
         for structure in sorted(survey.writable_tables):
             self._add_calls(f"{structure}.*", BY_CODE)
+        for structure in sorted(survey.registered_tables):
+            self._add_calls(f"{structure}.*", BY_CODE)
         for name in survey.set_once:
             self._add_write(WriteRule(f"data:{survey.module.name}:{name}", 0, WHOLE), BY_CODE)
         if self._members:
@@ -125,8 +127,11 @@ class Grants:
         if site.deed == "call":
             if pointer.kind is Kind.FUNCTION:
                 self._add_member(pointer.origin, pointer.name, BY_CODE)
-        elif site.deed == "free" and (maker := self._survey.maker_of(pointer)):
-            self._add_name("free", f"heap:{maker}", BY_CODE)
+        elif maker := self._survey.maker_of(pointer):
+            if site.deed == "free":
+                self._add_name("free", f"heap:{maker}", BY_CODE)
+            else:
+                self._add_write(WriteRule(f"heap:{maker}", 0, WHOLE), BY_CODE)
         elif pointer.kind is Kind.SYMBOL and site.deed == "store":
             self._add_variable(pointer, site.size)
         elif pointer.kind is Kind.STRUCTURE and not pointer.is_own and homes.has_home(pointer.name):

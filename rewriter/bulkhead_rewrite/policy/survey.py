@@ -9,7 +9,7 @@ from ..confine.module import LinkedModule
 from ..errors import file_errors
 from ..formats import elf
 from ..formats.elf import Section
-from . import callbacks, homes, interfaces, targets
+from . import callbacks, homes, imports, interfaces, targets
 from .analysis.flow import Analysis, Knowledge, analyse
 from .analysis.types import Function, Types
 from .analysis.values import Kind, Value
@@ -40,12 +40,37 @@ class Survey:
         """Name the module whose exported function allocates what a pointer leads to."""
         if pointer.kind is not Kind.STRUCTURE or pointer.is_own:
             return None
-        for name in sorted(self.module.imports & self.exporters.keys()):
-            exporter = self.exporters[name]
-            results = {it.result.name for it in self.imported(name) if it.result}
-            if pointer.name in results & exporter.analysis.allocated:
-                return exporter.module.name
-        return None
+        is_tail = pointer.offset >= self.types.size(pointer.name)
+        if homes.has_home(pointer.name) and not (is_tail and homes.has_private_tail(pointer.name)):
+            return None
+        return self._makers.get(pointer.name)
+
+    @cached_property
+    def _makers(self) -> dict[str, str]:
+        return {
+            function.result.name: self.exporters[name].module.name
+            for name in sorted(self.module.imports & self.exporters.keys())
+            for function in self.imported(name)
+            if function.result and function.result.name in self.exporters[name]._made
+        }
+
+    @cached_property
+    def _made(self) -> set[str]:
+        """The structures that the module allocates, or has an import allocate for it."""
+        allocators = filter(imports.returns_own, self.module.imports)
+        results = (each.result for name in allocators for each in self.imported(name))
+        typed = {it.name for it in results if it and it.kind == "struct"}
+        return typed | self.analysis.allocated
+
+    @property
+    def registered_tables(self) -> set[str]:
+        """The structures that others register with the module, and the tables that those name."""
+        names = (name for name in self.module.exports if "register" in name)
+        slots = [it for name in names for each in self.prototypes(name) for it in each.arguments]
+        given = {it.pointee.name for it in slots if it.pointee.kind == "struct"}
+        given = {name for name in given if not homes.has_home(name)}
+        named = (slot.pointee for name in given for slot in self.types.slots(name))
+        return given | {it.name for it in named if it.kind == "struct" and it.name.endswith("_ops")}
 
     def prototypes(self, entry: str) -> Sequence[Function]:
         """Return the prototypes that an entry may have. It may be known by an alias."""

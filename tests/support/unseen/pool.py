@@ -1,4 +1,4 @@
-"""The modules from which ten are drawn, each with a workload for its kind."""
+"""The modules from which some are drawn, each with a workload for its kind."""
 
 import random
 from dataclasses import dataclass
@@ -71,4 +71,7 @@ POOL = (
 
 
 def drawn() -> list[Candidate]:
-    return random.Random(SEED).sample(POOL, DRAWN)
+    """Two draws. The second was first tried after the failures of the first had been mended."""
+    chance = random.Random(SEED)
+    first = chance.sample(POOL, DRAWN)
+    return first + chance.sample([it for it in POOL if it not in first], DRAWN)
