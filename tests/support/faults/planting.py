@@ -80,7 +80,8 @@ def _sets_length(first, following, relocated) -> bool:
 
 def _longer(instruction, old: bytes, chance: random.Random) -> bytes | None:
     if instruction.code == Code.MOV_R32_IMM32:
-        return old[:-4] + struct.pack("<I", instruction.immediate(1) + (16 << chance.randrange(9)))
+        length = instruction.immediate(1) + (16 << chance.randrange(9))
+        return old[:-4] + struct.pack("<I", length) if length < 1 << 31 else None
     # `mov %REG, %rdx` has room only for `lea 120(%REG), %edx`.
     if instruction.op1_kind != OpKind.REGISTER or len(old) != 3 or old[0] & 4 or old[1] != 0x89:
         return None
