@@ -8,15 +8,23 @@ from support.faults import experiment
 
 pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 
+FAULTS = 100
 
-@pytest.mark.parametrize(
-    ("count", "modules"),
-    [(9, ("minix", "brd")), pytest.param(100, None, marks=pytest.mark.accept)],
-    ids=["sample", "hundred"],
-)
-def test_no_fault_changes_memory_outside_a_confined_module(count, modules, tmp_path):
+
+def test_a_far_store_is_contained(tmp_path):
+    """Few of the other faults leave the module's rights, so these make a better sample."""
+    for trial in experiment.run(45, tmp_path, ("minix",), is_far=True):
+        assert not trial.confined.has_changed_outside, trial
+        # The control: with nothing to stop it, the same fault does.
+        if trial.logged.has_changed_outside:
+            return
+    pytest.fail("no fault changed memory outside the module")
+
+
+@pytest.mark.accept
+def test_no_fault_changes_memory_outside_a_confined_module(tmp_path):
     trials, tally = [], Counter()
-    for trial in experiment.run(count, tmp_path, *filter(None, [modules])):
+    for trial in experiment.run(FAULTS, tmp_path):
         print(trial, flush=True)
         trials.append(trial)
         for kind in (trial.fault.kind, "all"):
@@ -30,7 +38,7 @@ def test_no_fault_changes_memory_outside_a_confined_module(count, modules, tmp_p
         *(f"{kind}, {what}: {number}" for (kind, what), number in sorted(tally.items())), sep="\n"
     )
 
-    assert len(trials) == count
+    assert len(trials) == FAULTS
     # The control: with nothing to stop them, some of the same faults do.
     assert tally["all", "changed unconfined"] > 0
     assert tally["all", "changed confined"] == 0

@@ -116,6 +116,9 @@ def test_steps_report_and_a_panic_is_not_a_failed_step():
     with boot(kernel.image, initramfs, Machine("EPYC", cpus=3, command_line="nokaslr")) as guest:
         assert guest.run("echo out; echo err >&2; exit 7") == Result(7, "out\nerr\n")
         assert guest.check(f"echo {'x' * 10_000}") == "x" * 10_000 + "\n"
+        # Orphans exit while the next request is on its way.
+        guest.check("for delay in $(seq 30); do usleep ${delay}0000 & done")
+        assert guest.check(f"echo {'x' * 10_000}") == "x" * 10_000 + "\n"
         assert guest.check("grep -c AuthenticAMD /proc/cpuinfo") == "3\n"
         assert not workload.has_kaslr(guest)
         assert "OK" in guest.check("load loop ext4; /smoke/filesystem ext4 mke2fs")

@@ -103,7 +103,7 @@ class Bench:
         for address in stops:
             debugger.mark(BREAKPOINT, address)
         script = f". /workloads.sh; attempt {work} {seconds:.0f}"
-        self._guest._channel.send(b64encode(script.encode()) + b"\n")
+        self._guest._channel.send(b"." + b64encode(script.encode()) + b"\n")
         watched, is_noticed, has_changed, reply = None, False, False, b""
         deadline = time.monotonic() + 2 * seconds + 5
         debugger.resume()

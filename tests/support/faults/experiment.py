@@ -40,7 +40,9 @@ class Trial:
         return f"{self.fault.kind} at {self.fault.module}:{self.fault.place}; {'; '.join(fates)}"
 
 
-def run(count: int, directory: Path, modules=tuple(bench.WORKLOADS)) -> Iterator[Trial]:
+def run(
+    count: int, directory: Path, modules=tuple(bench.WORKLOADS), is_far=False
+) -> Iterator[Trial]:
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         modes = ("unconfined", "log", "kill")
         benches = list(
@@ -49,7 +51,7 @@ def run(count: int, directory: Path, modules=tuple(bench.WORKLOADS)) -> Iterator
         faults = [
             fault
             for module in modules
-            for fault in planting.possible(module, benches[0].executed(module), SEED)
+            for fault in planting.possible(module, benches[0].executed(module), SEED, is_far)
             if all(each.can_plant(fault) for each in benches)
         ]
         for fault in planting.choose(faults, count, SEED):

@@ -28,8 +28,11 @@ class Fault:
     new: bytes
 
 
-def possible(module: str, executed: set[int], seed: int) -> Iterator[Fault]:
-    """`executed` has the offsets in .text of the instructions that ran."""
+def possible(module: str, executed: set[int], seed: int, is_far: bool) -> Iterator[Fault]:
+    """`executed` has the offsets in .text of the instructions that ran.
+
+    A wrong displacement is off by up to 8 KiB, or with `is_far` by at least that.
+    """
     linked = LinkedModule(ModuleTree(companion.original_modules()).paths[module].read_bytes())
     text = linked.file.find(".text")
     code, chance = linked.file.content(text), random.Random(f"{seed} {module}")
@@ -42,11 +45,10 @@ def possible(module: str, executed: set[int], seed: int) -> Iterator[Fault]:
             continue
         if _sets_length(first, list(decoder)[:_LOOK_AHEAD], relocated):
             kind, new = KINDS[0], _longer(first, old, chance)
-        elif _is_store(first) and fields.displacement_size in (1, 4):
+        elif _is_store(first) and fields.displacement_size in ((4,) if is_far else (1, 4)):
             at, size = fields.displacement_offset, fields.displacement_size
-            value = int.from_bytes(old[at : at + size], "little") ^ 8 << chance.randrange(
-                5 if size == 1 else 11
-            )
+            error = (8 << 10 if is_far else 8) << chance.randrange(5 if size == 1 else 11)
+            value = int.from_bytes(old[at : at + size], "little") ^ error
             kind, new = KINDS[1], old[:at] + value.to_bytes(size, "little") + old[at + size :]
         elif first.mnemonic in _BOUNDS and {first.next_ip, first.near_branch_target} <= executed:
             kind, new = KINDS[2], _dropped(first, old)

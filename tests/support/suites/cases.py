@@ -19,7 +19,7 @@ _FILE_SYSTEMS = {
     "minix": "/bin/mkfs.minix -3",
 }
 _EXERCISERS = {
-    "fsx": "fsx -q -N 600 -S {seed} -l 200000 -P /tmp {place}/file",
+    "fsx": "(cd {place}; fsx -q -N 600 -S {seed} -l 200000 -P /tmp file)",
     "fsstress": "fsstress -n 120 -p 2 -s {seed} -d {place}",
 }
 

@@ -28,7 +28,7 @@ exec 3<>/dev/ttyS1
 stty raw -echo <&3
 echo ready >&3
 while read -r request <&3; do
-    echo "$request" | base64 -d >/run/step
+    echo "${request#.}" | base64 -d >/run/step
     sh -e /run/step </dev/null >/run/output 2>&1 3>&-
     echo "$? $(base64 -w 0 /run/output)" >&3
 done

@@ -21,6 +21,7 @@ from .machine import Machine
 from .qmp import Qmp
 
 TIMEOUT_SECONDS = 300.0
+_AGAIN = b"again\n"  # init.sh has lost the start of a request
 _TAIL_LINES = 50
 
 
@@ -43,8 +44,10 @@ class Guest:
 
     def run(self, script: str, timeout: float = TIMEOUT_SECONDS) -> Result:
         """Run a script under `sh -e`. Raise LostGuest if the guest stops or stays silent."""
-        request = b64encode(script.encode()) + b"\n"
-        status, _, output = self._exchange(request, f"`{_title(script)}`", timeout).partition(b" ")
+        request, reply = b"." + b64encode(script.encode()) + b"\n", _AGAIN
+        while reply == _AGAIN:
+            reply = self._exchange(request, f"`{_title(script)}`", timeout)
+        status, _, output = reply.partition(b" ")
         return Result(int(status), b64decode(output).decode(errors="replace"))
 
     def check(self, script: str, timeout: float = TIMEOUT_SECONDS) -> str:

@@ -22,7 +22,12 @@ stty raw -echo <&3
 echo ready >&3
 
 while read -r request <&3; do
-	echo "$request" | base64 -d >/tmp/step
+	# When an orphan exits, `read` drops what it has read so far, and with that the opening dot.
+	if [ "${request#.}" = "$request" ]; then
+		echo again >&3
+		continue
+	fi
+	echo "${request#.}" | base64 -d >/tmp/step
 	status=0
 	sh -e /tmp/step </dev/null >/tmp/output 2>&1 3>&- || status=$?
 	echo "$status $(base64 -w 0 /tmp/output)" >&3
