@@ -9,7 +9,7 @@ from ..confine.module import LinkedModule
 from ..errors import file_errors
 from ..formats import elf
 from ..formats.elf import Section
-from . import callbacks, homes, imports, interfaces, targets
+from . import callbacks, homes, interfaces, targets
 from .analysis.flow import Analysis, Knowledge, analyse
 from .analysis.types import Function, Types
 from .analysis.values import Kind, Value
@@ -57,9 +57,9 @@ class Survey:
     @cached_property
     def _made(self) -> set[str]:
         """The structures that the module allocates, or has an import allocate for it."""
-        allocators = filter(imports.returns_own, self.module.imports)
+        allocators = (name for name in self.module.imports if "alloc" in name)
         results = (each.result for name in allocators for each in self.imported(name))
-        typed = {it.name for it in results if it and it.kind == "struct"}
+        typed = {it.name for it in results if it and homes.has_private_tail(it.name)}
         return typed | self.analysis.allocated
 
     @property

@@ -248,6 +248,17 @@ static void *serve_adopted(struct call *call)
 	return object;
 }
 
+/* A block may span several pages. */
+static void *serve_dma_block(struct call *call)
+{
+	struct dma_pool *pool = (void *)argument(call->frame, 0);
+	void *block = as_usual(call);
+
+	if (block)
+		bulkhead_adopt(call->domain->id, block, dma_pool_block_size(pool));
+	return block;
+}
+
 static void *serve_mapping(struct call *call)
 {
 	void *result;
@@ -373,13 +384,14 @@ static const struct service services[] = {
 	ADOPTED(alloc_etherdev_mqs), ADOPTED(alloc_netdev_mqs), ADOPTED(bitmap_alloc),
 	ADOPTED(bitmap_zalloc), ADOPTED(devm_kasprintf), ADOPTED(devm_kmalloc),
 	ADOPTED(devm_kmemdup), ADOPTED(devm_kstrdup), ADOPTED(__devres_alloc_node),
-	ADOPTED(dma_pool_alloc), ADOPTED(kasprintf), ADOPTED(kmemdup_array), ADOPTED(kmemdup_nul),
+	ADOPTED(kasprintf), ADOPTED(kmemdup_array), ADOPTED(kmemdup_nul),
 	ADOPTED(kstrndup), ADOPTED(kvasprintf), ADOPTED(kvmemdup), ADOPTED(kvrealloc_noprof),
 	ADOPTED(match_strdup), ADOPTED(memdup_user), ADOPTED(memdup_user_nul),
 	ADOPTED(mempool_alloc_noprof), ADOPTED(nla_strdup), ADOPTED(__seq_open_private),
 	ADOPTED(sock_kmalloc), ADOPTED(strndup_user), ADOPTED(__vcalloc_noprof),
 	ADOPTED(vcalloc_noprof), ADOPTED(__vmalloc_array_noprof), ADOPTED(vmalloc_array_noprof),
 	ADOPTED(sk_alloc), ADOPTED(vmemdup_user),
+	SERVICE(dma_pool_alloc, void *(struct dma_pool *, gfp_t, dma_addr_t *), serve_dma_block),
 	SERVICE(alloc_pages_exact_noprof, void *(size_t, gfp_t), serve_adopted, 0),
 	SERVICE(dma_alloc_attrs, void *(struct device *, size_t, dma_addr_t *, gfp_t, unsigned long),
 		serve_adopted, 1),
