@@ -49,7 +49,7 @@ def test_little_coverage_gets_log_unless_somebody_chooses():
     stored = store("action halt\nwrite data:jiffies 0 8  # mine", name="dummy")
     said = bulkhead(*confine(linked("pcbc"), linked("dummy"), "--from", stored), status=0).stdout
     assert re.search(r"^pcbc: log, since only .*, and kill takes 90%$", said, re.MULTILINE)
-    assert "dummy: halt, as you chose" in said and "protects nothing" in said
+    assert "dummy: halt, as stored/dummy.policy says" in said and "protects nothing" in said
     assert re.findall(r"^module (\w+) \w+ \d+ (\w+)", Path("out/policy").read_text(), re.M) == [
         ("dummy", "halt"),
         ("pcbc", "log"),
@@ -66,6 +66,31 @@ def test_little_coverage_gets_log_unless_somebody_chooses():
     Path("out/policies/kernel.facts").unlink()
     words = "policy", "compile", "out/policies", "--modules", "out/modules", "-o", "new"
     assert "kernel.facts" in error_line(*words)
+    words = "policy", "check", "out/policies/dummy.policy", "--linked", linked("dummy")
+    assert "kernel.facts" in error_line(*words)
+
+
+def test_a_rule_that_names_no_symbol_of_the_kernel_gets_a_caution():
+    stored = store("write data:jifies 0 8\ncall kfre\ncall kfree", name="dummy")
+    checking = (
+        "policy",
+        "check",
+        stored,
+        "--linked",
+        linked("dummy"),
+        "--kernel",
+        companion.vmlinux(),
+    )
+    for words in (confine(linked("dummy"), "--from", stored), checking):
+        said = bulkhead(*words, status=0).stdout
+        found = re.findall(
+            r"^stored/dummy.policy:(\d): caution: this kernel has no (\S+),", said, re.M
+        )
+        assert found == [("2", "data:jifies"), ("3", "kfre")]
+
+
+def test_two_modules_of_one_name_are_refused():
+    assert "is dummy too; give one" in error_line(*confine(linked("dummy"), linked("dummy")))
 
 
 def test_a_module_with_vector_stores_is_warned_of():
@@ -76,6 +101,7 @@ def test_a_module_with_vector_stores_is_warned_of():
 @pytest.mark.parametrize(
     ("module", "rules", "complaint"),
     [
+        ("dummy", "write type:fiel all", "stored/dummy.policy: line 2: patterns/types.toml does"),
         ("msr", None, "msr.ko: cannot be confined"),
         ("dummy", "write page:other all", "dummy.policy: line 2: nothing may write page:other"),
         (
@@ -108,7 +134,7 @@ def test_no_rule_of_the_kernels_own_reaches_an_allocator_or_any_other_page():
 def test_every_name_in_the_tables_means_something():
     """Names that this kernel lacks are passed over, and so a misspelt one would be."""
     kernel = Types(read_btf(str(companion.original_modules() / "vmlinux.btf")))
-    names = ("ipv6", "nf_conntrack", "virtio_ring", "cbc")
+    names = ("ipv6", "nf_conntrack", "virtio_ring", "cbc", "scsi_mod")
     known = [Types(read_btf(str(linked(name).with_suffix(".btf"))), kernel) for name in names]
     paths, members = set(), set()
     for each in interfaces.known().values():

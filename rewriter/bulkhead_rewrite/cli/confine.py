@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     outputs.check_tree_destination(output)
     stored = shared.read_policies([arguments.stored] if arguments.stored else [])
     others = shared.read_policies([arguments.others] if arguments.others else [])
-    linked = modules.read_all(arguments.inputs)
+    linked = modules.read_all(arguments.inputs, may_override=False)
     shared.require_some(stored, linked, arguments.stored)
     tree = modules.read_all([arguments.modules]) if others else {}
     # A wrong key should not wait until the analysis is done.
@@ -79,7 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     lines = shared.actions(derived)
     if any(policy.action == "log" for policy in derived.policies):
-        lines.append("With `log`, a violation is recorded and not stopped, so it protects nothing.")
+        lines += [
+            "With `log`, a violation is recorded and not stopped, so it protects nothing.",
+            "Once `boot-test` finds no violation in your workload, add --action kill.",
+        ]
     count = shared.counted(len(linked), "module", "modules")
     locked = os.path.join(output, confining.LOCKED)
     shared.show([*lines, f"{output}: {count} confined; install {locked} as /etc/bulkhead/policy"])

@@ -88,11 +88,16 @@ def _grants(policy: Policy) -> Iterator[Diagnostic]:
     yield from (_problem(rule, problem) for rule, problem in targets.forbidden_rules(policy))
     for write in policy.writes:
         # An interface's rules were reviewed with the table, and the policy's reach sums them up.
-        if not write.origin and not targets.why_forbidden(write) and (reach := _reach(write)):
+        is_reviewed = write.origin and not _is_core_variable(write)
+        if not is_reviewed and not targets.why_forbidden(write) and (reach := _reach(write)):
             yield _caution(write, f"this grants {reach}")
     if policy.action == "log":
         line = policy.remarks.get("action", Remarks()).line
         yield Diagnostic(line, False, "with `action log`, a violation is noted and not stopped")
+
+
+def _is_core_variable(write: WriteRule) -> bool:
+    return write.target.startswith("data:") and not targets.owner(write.target, is_target=True)
 
 
 def _reach(write: WriteRule) -> str | None:

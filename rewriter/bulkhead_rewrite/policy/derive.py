@@ -24,6 +24,8 @@ class Derived:
     facts: Facts
     coverage: dict[str, Coverage]
     interfaces: dict[str, list[str]]
+    chosen_in: dict[str, str]  # the stored policy that states a module's action
+    cautions: list[str]  # about the stored policies
 
 
 def derive(
@@ -39,6 +41,9 @@ def derive(
     """
     for module in modules.values():
         module.require_built_for(kernel.image)
+    used = [policy for name, policy in stored.items() if name in modules]
+    for policy in used:
+        _require_known_types(policy)
     surveys = survey_all(modules, kernel.types)
     chosen = {name: policy.as_chosen() for name, policy in stored.items()}
     policies = [
@@ -51,7 +56,20 @@ def derive(
         if "action" not in policy.remarks:
             policies[number] = replace(policy, action=action or covered[policy.module].action)
     names = {name: [it.name for it in each.interfaces] for name, each in surveys.items()}
-    return Derived(policies, facts, covered, names)
+    chosen_in = {it.module: it.path for it in used if "action" in it.remarks}
+    cautions = [
+        f"{policy.path}:{rule.remarks.line}: caution: {text}"
+        for policy in used
+        for rule, text in kernel.unknown_rules(policy)
+    ]
+    return Derived(policies, facts, covered, names, chosen_in, cautions)
+
+
+def _require_known_types(policy: Policy) -> None:
+    for rule, target in policy.granted:
+        if target.startswith(TYPE) and not homes.has_home(target.removeprefix(TYPE)):
+            problem = f"patterns/types.toml does not say where {target} lies"
+            raise policy.error(rule, f"{problem}; correct it, or name a cache or an allocator")
 
 
 def _with_rules(policy: Policy, survey: Survey, kernel: Kernel) -> Policy:

@@ -98,10 +98,7 @@ class Facts:
         for member in policy.members.values():
             if not member.class_name or not self.functions:
                 raise policy.error(member, f"{member.name} needs the {FILE} beside it; {_AGAIN}")
-        for rule, target in (
-            *((it, it.target) for it in policy.writes),
-            *zip(policy.frees.values(), policy.frees, strict=True),
-        ):
+        for rule, target in policy.granted:
             if target.startswith(TYPE) and not self._homes(target):
                 problem = f"no {FILE} beside it says where {target} lies"
                 raise policy.error(rule, f"{problem}; name a cache or an allocator, or {_AGAIN}")

@@ -1,5 +1,6 @@
 """What deriving a policy needs to know about the kernel that the modules will run on."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -9,8 +10,10 @@ from ..errors import InputError, file_errors
 from ..formats.btf import Btf
 from ..load.target_kernel import TargetKernel
 from .analysis.types import Types
+from .model import Policy, Rule
 
 _ALWAYS = ("page:cache", "page:anon", "data:__this_module")
+_CLASSES = ("page:other", "percpu:dynamic")
 _LEA = b"\x8d"
 _RIP_RELATIVE_MASK, _RIP_RELATIVE = 0xC7, 0x05  # of a ModRM byte
 
@@ -47,6 +50,14 @@ class Kernel:
         kind, _, name = target.partition(":")
         is_symbol = kind in ("kmalloc", "vmalloc", "alloc_percpu", "page", "data", "percpu")
         return not is_symbol or target in _ALWAYS or ":" in name or name in self._names
+
+    def unknown_rules(self, policy: Policy) -> Iterator[tuple[Rule, str]]:
+        """Yield each rule of the user's that names no symbol of this build, with a message."""
+        named = [(rule, target, target) for rule, target in policy.granted]
+        named += ((rule, name, f"data:{name}") for name, rule in policy.calls.items())
+        for rule, name, target in named:
+            if not rule.origin and target not in _CLASSES and not self.has(target):
+                yield rule, f"this kernel has no {name}, so the rule allows nothing"
 
     @cached_property
     def _names(self) -> set[str]:

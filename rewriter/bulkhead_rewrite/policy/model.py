@@ -167,6 +167,12 @@ class Policy:
         ]
 
     @property
+    def granted(self) -> list[tuple[Rule, str]]:
+        """Each `write` and `free` rule, with its target."""
+        frees = ((rule, target) for target, rule in self.frees.items())
+        return [*((write, write.target) for write in self.writes), *frees]
+
+    @property
     def is_derived(self) -> bool:
         return any(rule.origin for rule in self.rules)
 

@@ -102,8 +102,10 @@ class ModuleFile:
     def with_btf(self) -> "ModuleFile":
         """Return the module with types, which pahole makes from its DWARF if need be."""
         has_btf = self.file.find(".BTF") or os.path.exists(self._btf_beside)
-        if has_btf or not self.file.find(".debug_info"):
+        if has_btf:
             return self
+        if not self.file.find(".debug_info"):
+            raise InputError("it has no BTF or DWARF; build it with CFLAGS_MODULE=-g", self.path)
         if not (pahole := shutil.which("pahole")):
             raise InputError("it has no BTF; install pahole, which makes that", self.path)
         with tempfile.TemporaryDirectory() as scratch, file_errors(self.path):
@@ -127,11 +129,11 @@ class ModuleFile:
             raise InputError("it is confined already; give the module as it was linked", self.path)
 
 
-def read_all(paths: Iterable[str]) -> dict[str, ModuleFile]:
-    """Read module files and directories of them, by name. A later path overrides an earlier."""
+def read_all(paths: Iterable[str], may_override: bool = True) -> dict[str, ModuleFile]:
+    """Read module files and directories of them, by name. A later path may override an earlier."""
     modules: dict[str, ModuleFile] = {}
     for path in paths:
-        found: dict[str, ModuleFile] = {}
+        found = {} if may_override else modules
         listing = find(path)
         files = [s.path for s in listing.sources if _SUFFIX.search(s.path) or s.path == path]
         if not files:

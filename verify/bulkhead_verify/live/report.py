@@ -79,7 +79,7 @@ def _monitor(status: MonitorStatus) -> Iterator[str]:
     else:
         yield "The monitor says that the kernel is protected"
     if status.violations or status.log:
-        yield f"FAILED: violations that the monitor stopped: {status.violations:,}"
+        yield f"FAILED: violations that the kernel logged: {status.violations:,}"
         yield from (f"  {line}" for line in status.log)
 
 

@@ -39,16 +39,24 @@ def run(arguments: argparse.Namespace) -> int:
     """Print each problem and caution. Return 1 for a problem, or with --strict for a caution."""
     from ...policy import facts, survey
     from ...policy.analysis.types import Types
-    from ...policy.check import check
+    from ...policy.check import Diagnostic, check
 
     policies = shared.read_policies(arguments.policies)
     linked = shared.modules_of(policies, arguments.linked)
-    base, known = _kernel_types(arguments), facts.beside(policies.values())
+    kernel = shared.read_kernel(arguments) if arguments.kernel else None
+    base, known = (
+        kernel.types.btf if kernel else _kernel_types(arguments),
+        facts.beside(policies.values()),
+    )
     types = Types(base) if base else None
     surveys = survey.survey_all({name: linked[name] for name in policies}, types)
     lines, problems, cautions = [], 0, 0
     for name, policy in sorted(policies.items()):
+        if policy.sha256:
+            known.require_for(policy)
+        unknown = kernel.unknown_rules(policy) if kernel else ()
         found = check(policy, linked[name], base)
+        found += (Diagnostic(rule.remarks.line, False, text) for rule, text in unknown)
         for line, is_problem, text in found:
             place = f"{policy.path}:{line}" if line else policy.path
             lines.append(f"{place}: {'problem' if is_problem else 'caution'}: {text}")
@@ -70,8 +78,6 @@ def _kernel_types(arguments: argparse.Namespace) -> Btf | None:
     """The kernel's BTF may also lie among the modules, as `make kernel` leaves it."""
     from ...policy.modules import read_btf
 
-    if arguments.kernel:
-        return shared.read_kernel(arguments).types.btf
     among = filter(os.path.isfile, (os.path.join(it, "vmlinux.btf") for it in arguments.linked))
     return shared.base_btf(arguments) or next(map(read_btf, among), None)
 

@@ -91,11 +91,13 @@ def actions(derived: Derived) -> list[str]:
     """Return a line for each module, with its action and the reason for it."""
     from ...policy.coverage import ENOUGH_TO_KILL
 
-    lines = []
+    lines = list(derived.cautions)
     for policy in sorted(derived.policies, key=lambda each: each.module):
         covered, interfaces = derived.coverage[policy.module], derived.interfaces[policy.module]
         why = f"since {covered}"
-        if policy.action != covered.action:
+        if policy.module in derived.chosen_in:
+            why = f"as {derived.chosen_in[policy.module]} says; {covered}"
+        elif policy.action != covered.action:
             why = f"as you chose; {covered}"
         elif covered.edits_credentials:
             why = f"since it edits credentials, which no policy may allow; {covered}"
