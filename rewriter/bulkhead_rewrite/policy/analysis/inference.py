@@ -20,7 +20,7 @@ class Inference:
         self.own_members: set[str] = set()  # those in which the module keeps what it has allocated
 
     def __len__(self) -> int:
-        return sum(map(len, (self._sources, self._around, self._hosts, self.own_members)))
+        return len(self._sources) + len(self._around) + len(self._hosts) + len(self.own_members)
 
     def produced(self, value: Value, source: Source) -> Value:
         """Mark a new value with its source, and give it the type that its uses have shown."""
