@@ -102,7 +102,7 @@ def test_a_module_with_vector_stores_is_warned_of():
     ("module", "rules", "complaint"),
     [
         ("dummy", "write type:fiel all", "stored/dummy.policy: line 2: patterns/types.toml does"),
-        ("msr", None, "msr.ko: cannot be confined"),
+        ("bulkhead_selftest", None, "bulkhead_selftest.ko: cannot be confined"),
         ("dummy", "write page:other all", "dummy.policy: line 2: nothing may write page:other"),
         (
             "dummy",

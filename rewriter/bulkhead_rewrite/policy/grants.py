@@ -38,6 +38,8 @@ class Grants:
             self._add_calls(f"{structure}.*", BY_CODE)
         for structure in sorted(survey.registered_tables):
             self._add_calls(f"{structure}.*", BY_CODE)
+        if any(site.is_untyped_call for site in survey.analysis.sites):
+            self._add_private_members()
         for name in survey.set_once:
             self._add_write(WriteRule(f"data:{survey.module.name}:{name}", 0, WHOLE), BY_CODE)
         if self._members:
@@ -108,6 +110,13 @@ class Grants:
         for slot in self._types.slots(structure):
             if slot.pointee.kind == "function" and (member == "*" or slot.name == path):
                 self._add_member(slot.name, slot.pointee.name, origin)
+
+    def _add_private_members(self) -> None:
+        """Other modules may have left their functions in the module's own structures."""
+        for structure in self._types.private:
+            for slot in self._types.slots(structure):
+                if slot.pointee.kind == "function" and slot.name.startswith(f"{structure}."):
+                    self._add_member(slot.name, slot.pointee.name, BY_CODE)
 
     def _add_field(self, path: str, target: str, origin: str) -> None:
         field = self._types.field(path)

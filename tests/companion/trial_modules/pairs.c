@@ -179,21 +179,27 @@ static void step(struct member *writer, struct member *previous, struct member *
 	probe_pair(writer, previous, first_place(previous));
 }
 
-/* Go round with every stride, so that each comes right after each other, and keys keep moving. */
+/*
+ * Go round with every stride, so that each comes right after each other, and keys keep moving.
+ * A key passes on after nine steps. To make that every distance, the ring may need a gap.
+ */
 static u64 walk(unsigned int cpu)
 {
+	unsigned int ring = nr_writers + !(nr_writers % 3), stride, first, at, last;
 	struct member *holders[BULKHEAD_NR_KEYS] = { };
-	unsigned int stride, first, at, next;
 
 	start(cpu);
-	for (stride = 1; stride < nr_writers; stride++) {
-		for (first = 0; first < gcd(stride, nr_writers); first++) {
+	for (stride = 1; stride < ring; stride++) {
+		for (first = 0; first < gcd(stride, ring); first++) {
 			at = first;
+			last = first;
 			enter(&members[at], holders);
 			do {
-				next = (at + stride) % nr_writers;
-				step(&members[next], &members[at], holders);
-				at = next;
+				at = (at + stride) % ring;
+				if (at == nr_writers)
+					continue;
+				step(&members[at], &members[last], holders);
+				last = at;
 			} while (at != first);
 		}
 		cond_resched();

@@ -52,6 +52,11 @@ class Site(NamedTuple):
     size: int = 0  # 0 if it is not known
     is_vector: bool = False  # the kernel cannot make such a store for the module
 
+    @property
+    def is_untyped_call(self) -> bool:
+        is_unknown = self.pointer.kind in (Kind.UNKNOWN, Kind.DATA)
+        return self.deed == "call" and is_unknown and self.pointer.origin != CONSTANT_TABLE
+
 
 @dataclass(frozen=True)
 class Knowledge:

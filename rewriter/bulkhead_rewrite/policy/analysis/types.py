@@ -78,12 +78,16 @@ class Types:
         return found[0] if len(found) == 1 else None
 
     @cached_property
+    def private(self) -> list[str]:
+        """The structures that the core kernel has never seen."""
+        names = {it.name for it in self.btf.types if it.kind == btf.STRUCT and it.name}
+        return sorted(filter(self.is_private, names))
+
+    @cached_property
     def _containers(self) -> dict[str, list[tuple[str, int]]]:
         found: dict[str, list[tuple[str, int]]] = {}
-        for name in sorted({it.name for it in self.btf.types if it.kind == btf.STRUCT and it.name}):
-            for member in (
-                self.btf.members(self.btf.structure(name) or 0) if self.is_private(name) else ()
-            ):
+        for name in self.private:
+            for member in self.btf.members(self.btf.structure(name) or 0):
                 if (inner := self.btf.resolved(member.type)).kind == btf.STRUCT:
                     found.setdefault(inner.name, []).append((name, member.offset))
         return found

@@ -5,6 +5,7 @@
  * instructions that write memory. The arithmetic is left to the CPU, and a locked
  * instruction stays atomic.
  */
+#include <linux/io.h>
 #include <linux/string.h>
 #include <linux/uaccess.h>
 #include <asm/insn-eval.h>
@@ -342,15 +343,22 @@ static void perform(const struct store *store, struct pt_regs *regs)
 		set_register(store->reg, size, old);
 }
 
-/* Emulate movs or stos. A rep is done many elements at a time, unless it runs backwards. */
+static u64 read_port(u16 port, int size)
+{
+	return size == 1 ? inb(port) : size == 2 ? inw(port) : inl(port);
+}
+
+/* Emulate ins, movs or stos. A rep is done many elements at a time, unless it runs backwards. */
 static bool emulate_string(struct domain *domain, struct pt_regs *regs, struct insn *insn)
 {
 	int opcode = insn->opcode.bytes[0], size = opcode & 1 ? insn->opnd_bytes : 1;
 	long step = regs->flags & X86_EFLAGS_DF ? -size : size;
-	bool is_repeated = insn_has_rep_prefix(insn), is_copy = opcode < 0xaa;
+	bool is_repeated = insn_has_rep_prefix(insn);
+	bool is_input = (opcode & ~1) == 0x6c, is_copy = (opcode & ~1) == 0xa4;
 	unsigned long count = is_repeated && step > 0 ? min(regs->cx, PAGE_SIZE) : 1, i;
 
-	if (insn->addr_bytes != 8 || has_prefix(insn, 0x64) || has_prefix(insn, 0x65))
+	if (insn->addr_bytes != 8 || has_prefix(insn, 0x64) || has_prefix(insn, 0x65) ||
+	    (is_input && size == 8))
 		return false;
 
 	bulkhead_check_store(domain, regs->di, count * size, regs->ip);
@@ -360,6 +368,9 @@ static bool emulate_string(struct domain *domain, struct pt_regs *regs, struct i
 			count = 1;
 		if (copy_from_kernel_nofault((void *)regs->di, (void *)regs->si, count * size))
 			return false;
+	} else if (is_input) {
+		for (i = 0; i < count; i++)
+			save((void *)regs->di + i * size, size, read_port(regs->dx, size));
 	} else if (size == 1) {
 		memset((void *)regs->di, regs->ax, count);
 	} else {
@@ -386,7 +397,7 @@ bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u
 	if (insn_decode(&insn, code, MAX_INSN_SIZE, INSN_MODE_64) || insn.vex_prefix.nbytes)
 		return false;
 	opcode = insn.opcode.bytes[0];
-	if ((opcode & ~1) == 0xa4 || (opcode & ~1) == 0xaa)
+	if ((opcode & ~1) == 0x6c || (opcode & ~1) == 0xa4 || (opcode & ~1) == 0xaa)
 		return emulate_string(domain, regs, &insn);
 	if (!insn.modrm.nbytes || X86_MODRM_MOD(insn.modrm.value) == 3)
 		return false;
