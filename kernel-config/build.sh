@@ -262,11 +262,19 @@ have_outputs() {
 	done
 }
 
-# DWARF stays in the build tree. It would make each image ten times as large.
+loaded_bytes() {
+	objcopy -O binary "$1" "$new/loaded" && cksum <"$new/loaded" && rm "$new/loaded"
+}
+
+# DWARF stays in the build tree. It would make each image ten times as large. `verify` refuses an
+# image that was stripped after its rewrite, so the stripped one is rewritten again.
 publish_kernel() {
 	cp "$objects/arch/x86/boot/bzImage" "$new"
-	strip --strip-debug -o "$new/vmlinux" "$objects/vmlinux.rewritten"
 	strip --strip-debug -o "$new/unrewritten/vmlinux" "$objects/vmlinux.unrewritten"
+	"$rewriter" rewrite "$new/unrewritten/vmlinux" -o "$new/vmlinux" >/dev/null
+	packed=$(loaded_bytes "$objects/vmlinux.rewritten")
+	[ "$(loaded_bytes "$new/vmlinux")" = "$packed" ] ||
+		fail "$new/vmlinux: differs from the kernel in the bzImage; remove $objects/vmlinux and build again"
 	if grep -q '^CONFIG_DEBUG_INFO_BTF=y' "$objects/.config"; then
 		objcopy -O binary --only-section=.BTF "$new/vmlinux" "$new/unrewritten/modules/vmlinux.btf"
 	fi

@@ -55,6 +55,7 @@ case "$1 $2" in
 	[ "$6" != --kernel ] || { echo "$*" >"$5/derived"; exit; }
 	echo bind >>$STEPS && cp "$7"/* "$5" ;;
 "policy compile") cat "$3"/* >"$7" && ! grep -q bad "$7" ;;
+rewrite*) tr a-z A-Z <"$2" >"$4" ;;
 *) tr a-z A-Z <"$1" >"$2" ;;
 esac
 """
@@ -94,6 +95,7 @@ class StandIn:
                 ".venv/bin/bulkhead-rewrite": REWRITER,
                 "bin/pahole": '#!/bin/sh\ncp "$2" "${1#*=}"\n',
                 "bin/strip": '#!/bin/sh\ncp "$4" "$3"\n',
+                "bin/objcopy": '#!/bin/sh\ncp "$3" "$4"\n',
                 "bin/apt-get": f"#!/bin/sh\necho fetch >>$STEPS\ncp {root}/source.deb .\n",
             },
         )

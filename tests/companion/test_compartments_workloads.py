@@ -21,7 +21,7 @@ PROGRAMS = ("ip", "tc", "nft", "losetup", "mkfs.minix", "dnsmasq", "ethtool", "p
 def test_a_workload_passes(name, tmp_path):
     ours = [health.compiled(source, tmp_path) for source in WORKLOADS.glob("programs/*.c")]
     with companion.boot(
-        modules=compartments.in_tree_names(),
+        modules=[*compartments.in_tree_names(), *["overlay"] * (name == "everyday")],
         programs=[*ours, *map(host.program, PROGRAMS)],
         files={"/etc/common.sh": WORKLOADS / "common.sh"},
     ) as guest:

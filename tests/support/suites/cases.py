@@ -52,6 +52,7 @@ def _traffic_control():
     and the host compares its output. Those that need netdevsim or scapy are left out.
     """
     built = {name.removeprefix("sch_") for name in companion.module_names()} | {"fifo"}
+    built.remove("teql")  # Its device exists only in the first namespace, where no case runs.
     for file in sorted((selftest_sources() / "tc-testing/tc-tests/qdiscs").glob("*.json")):
         for case in json.loads(file.read_text()) if file.stem in built else ():
             if not re.search(r"\$ETH|netdevsim|scapy", json.dumps(case)):
