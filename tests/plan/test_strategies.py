@@ -113,6 +113,11 @@ def test_only_a_new_stack_pointer_needs_the_shadow_of_a_segment_load(segment):
     assert any("interrupt shadow" in cause for cause in causes) == (segment == "ss")
 
 
+def test_what_follows_a_conditional_sti_can_move():
+    judge.rewrite(module(function(f"test %edi, %edi; jz 1f; sti; 1: {HIDDEN}")))
+    assert "interrupt shadow" in judge.causes(module(function(f"jz 1f; sti; {HIDDEN}; 1: nop")))
+
+
 @pytest.mark.parametrize("name", ["srso_parse_cmdline", "set_return_thunk"])
 def test_a_function_that_is_only_named_like_a_thunk_can_move(name):
     judge.rewrite_and_run(image(function(HIDDEN, name)), names=[name])

@@ -161,7 +161,8 @@ class Obstacles:
             raise Impossible("a table in the data names this instruction, and not to jump to it")
         block = self.listing.block_at(unit.start)
         index = block.index_of(unit.start)
-        if index and _needs_shadow(*block.instructions[index - 1 : index + 1]):
+        run_up = block.instructions[max(index - 2, 0) : index + 1]
+        if index and _needs_shadow(*run_up[-2:]) and not _restores_interrupts(*run_up):
             raise Impossible("it runs in the interrupt shadow of the instruction before it")
 
     def check_instruction(self, instruction: Instruction) -> None:
@@ -310,6 +311,16 @@ def _stops(instruction: Instruction) -> bool:
 def _loads_segment(instruction: Instruction) -> bool:
     names_register = instruction.op_count and instruction.op0_kind == OpKind.REGISTER
     return bool(names_register and RegisterExt.is_segment_register(instruction.op0_register))
+
+
+def _restores_interrupts(*run_up: Instruction) -> bool:
+    """local_irq_restore() branches over a lone sti. The compiler chose what follows that."""
+    return (
+        len(run_up) == 3
+        and run_up[0].flow_control == FlowControl.CONDITIONAL_BRANCH
+        and run_up[0].near_branch_target == run_up[2].ip
+        and run_up[1].mnemonic == Mnemonic.STI
+    )
 
 
 def _needs_shadow(before: Instruction, instruction: Instruction) -> bool:
