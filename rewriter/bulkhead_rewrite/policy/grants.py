@@ -33,10 +33,8 @@ class Grants:
             self._add_member(function.origin, function.name, BY_CODE)
         for name in sorted(survey.addressed_imports):
             self._add_import(name)
-        # The core fills the empty slots of a writable table with its own functions.
-        for structure in sorted(survey.writable_tables):
-            self._add_calls(f"{structure}.*", BY_CODE)
-        for structure in sorted(survey.registered_tables):
+        # Both kinds hold functions of others: the core fills the empty slots of a writable table.
+        for structure in sorted(survey.writable_tables | survey.registered_tables):
             self._add_calls(f"{structure}.*", BY_CODE)
         if any(site.is_untyped_call for site in survey.analysis.sites):
             self._add_private_members()

@@ -16,9 +16,8 @@ EXERCISERS = {
     "fsstress": ("btrfs-progs", "tests/fsstress.c"),
 }
 _HELPERS = (
-    "cmsg_sender ip_local_port_range ipv6_flowlabel ipv6_flowlabel_mgr psock_snd udpgso "
-    "reuseaddr_ports_exhausted reuseport_addr_any tcp_fastopen_backup_key nettest "
-    "netfilter/conntrack_reverse_clash"
+    "cmsg_sender ipv6_flowlabel ipv6_flowlabel_mgr psock_snd udpgso "
+    "reuseaddr_ports_exhausted reuseport_addr_any nettest"
 )
 
 

@@ -10,8 +10,8 @@ from .. import options
 from . import shared
 
 if TYPE_CHECKING:
-    from ...formats.btf import Btf
     from ...policy import Policy
+    from ...policy.analysis.types import Types
     from ...policy.facts import Facts
     from ...policy.survey import Survey
 
@@ -38,17 +38,13 @@ def parser() -> options.Parser:
 def run(arguments: argparse.Namespace) -> int:
     """Print each problem and caution. Return 1 for a problem, or with --strict for a caution."""
     from ...policy import facts, survey
-    from ...policy.analysis.types import Types
     from ...policy.check import Diagnostic, check
 
     policies = shared.read_policies(arguments.policies)
     linked = shared.modules_of(policies, arguments.linked)
     kernel = shared.read_kernel(arguments) if arguments.kernel else None
-    base, known = (
-        kernel.types.btf if kernel else _kernel_types(arguments),
-        facts.beside(policies.values()),
-    )
-    types = Types(base) if base else None
+    types = kernel.types if kernel else _kernel_types(arguments)
+    base, known = types.btf if types else None, facts.beside(policies.values())
     surveys = survey.survey_all({name: linked[name] for name in policies}, types)
     lines, problems, cautions = [], 0, 0
     for name, policy in sorted(policies.items()):
@@ -74,12 +70,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if problems or (cautions and arguments.strict) else 0
 
 
-def _kernel_types(arguments: argparse.Namespace) -> Btf | None:
+def _kernel_types(arguments: argparse.Namespace) -> Types | None:
     """The kernel's BTF may also lie among the modules, as `make kernel` leaves it."""
+    from ...policy.analysis.types import Types
     from ...policy.modules import read_btf
 
     among = filter(os.path.isfile, (os.path.join(it, "vmlinux.btf") for it in arguments.linked))
-    return shared.base_btf(arguments) or next(map(read_btf, among), None)
+    found = shared.base_btf(arguments) or next(map(read_btf, among), None)
+    return Types(found) if found else None
 
 
 def _measures(policy: Policy, survey: Survey, known: Facts, lists_all: bool) -> list[str]:
