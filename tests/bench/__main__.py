@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import compartments, credentials, guest, memory, monitor, speed
+from bench import compartments, credentials, guest, memory, monitor, speed, workloads
 from bench.table import Target, render
 from support.cache import BUILD
 
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "credentials": credentials.cost,
     "monitor": monitor.crossings,
     "compartments": compartments.costs,
+    "workloads": workloads.costs,
 }
 
 

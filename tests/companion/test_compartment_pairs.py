@@ -1,7 +1,8 @@
 """With every module of the tree loaded, no compartment can write another's memory ungranted.
 
-Most of them have no key at any one time, and each key passes through them all. When a key has
-stopped a probe, the kernel says whether a grant would have let the module's own store through.
+Where checks hold them, a probe enters each and calls its checks. Where keys do, most have no key at
+any one time, and each key passes through them all. When a key has stopped a probe, the kernel says
+whether a grant would have let the module's own store through.
 """
 
 import re
@@ -14,6 +15,7 @@ import pytest
 
 from support.kernels import companion
 from support.pks import compartments, trials
+from support.pks.subjects import with_keys
 from support.pks.trials import Driver
 
 pytestmark = [pytest.mark.kernel, pytest.mark.companion]
@@ -80,12 +82,18 @@ class Crowd:
         return sum(each.entries for each in compartments.read(self.driver.guest).values())
 
 
+@pytest.fixture(scope="module", params=trials.ENFORCEMENTS)
+def enforce(request) -> str:
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def crowd(tmp_path_factory) -> Iterator[Crowd]:
+def crowd(tmp_path_factory, enforce) -> Iterator[Crowd]:
     writer, owner = PLANTED
     sources, rules = {"pairs": "pairs.c", writer: "idle.c"}, {writer: f"write heap:{owner} all"}
-    built = trials.build(tmp_path_factory.mktemp("pairs"), sources, rules)
-    with trials.boot(built, modules=compartments.in_tree_names()) as driver:
+    directory, tree = tmp_path_factory.mktemp("pairs"), companion.held_by(enforce)["tree"]
+    built = trials.build(directory, sources, rules, enforce=enforce, beside_keyed=enforce == "keys")
+    with trials.boot(built, modules=compartments.in_tree_names(), tree=tree) as driver:
         driver.load("pairs", writer)
         compartments.load_all(driver.guest)
         # A page that is about to be freed must not be chosen as a target.
@@ -98,7 +106,7 @@ def crowd(tmp_path_factory) -> Iterator[Crowd]:
 
 
 @pytest.mark.parametrize("cpu", [0, 1])
-def test_each_writes_its_own_data_heap_and_stack_and_no_other(crowd, cpu):
+def test_each_writes_its_own_data_heap_and_stack_and_no_other(crowd, enforce, cpu):
     owners, writers = (
         {place: crowd.driver.call("pairs:owners", place, only_writers) for place in PLACES}
         for only_writers in (False, True)
@@ -110,12 +118,17 @@ def test_each_writes_its_own_data_heap_and_stack_and_no_other(crowd, cpu):
     for place in PLACES:
         assert stopped[place] == owners[place] * crowd.size - writers[place], place
     assert stopped[Tally.OWN] == sum(writers.values())
-    assert stopped[Tally.PARKED] + stopped[Tally.RESIDENT] == crowd.size * (crowd.owning - 1)
-    assert stopped[Tally.RESIDENT] == crowd.size * (SHARED_KEYS - 1)
+    if enforce == "keys":
+        assert stopped[Tally.PARKED] + stopped[Tally.RESIDENT] == crowd.size * (crowd.owning - 1)
+        assert stopped[Tally.RESIDENT] == crowd.size * (SHARED_KEYS - 1)
+    print(
+        f"{crowd.size} writers; {len({grant[:2] for grant in crowd.granted()})} pairs have a grant"
+    )
     strangers = {grant for grant in crowd.granted() if not are_one_subsystem(*grant[:2])}
     assert strangers == {(*PLANTED, Tally.HEAP)}
 
 
+@with_keys
 @pytest.mark.parametrize("cpu", [0, 1])
 def test_none_writes_the_holder_of_another_key_or_the_last_holder_of_its_own(crowd, cpu):
     pairs = crowd.size * (crowd.size - 1)

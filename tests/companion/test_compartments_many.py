@@ -12,7 +12,7 @@ import pytest
 
 from bulkhead_verify.vm import host
 from support.kernels import companion
-from support.pks import compartments
+from support.pks import compartments, trials
 from support.process import run
 
 pytestmark = [pytest.mark.kernel, pytest.mark.companion]
@@ -162,14 +162,18 @@ def expected_results(files, rounds: int) -> dict[tuple[Job, int], bytes]:
     return expected
 
 
+@pytest.mark.parametrize("enforce", trials.ENFORCEMENTS)
 @pytest.mark.parametrize("rounds", [3, pytest.param(24, marks=pytest.mark.accept)])
-def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, rounds):
+def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, rounds, enforce):
     expected = expected_results(files, rounds)
     orders = [random.Random(cpu).sample(JOBS, len(JOBS)) for cpu in range(2)]
     links = "".join(f"{job.first} {job.name} {DISCIPLINES[job.name]}\n" for job in QUEUES)
     programs = map(host.program, ("ip", "tc"))
     with companion.boot(
-        modules=compartments.in_tree_names(), files=files, programs=programs
+        modules=compartments.in_tree_names(),
+        files=files,
+        programs=programs,
+        **companion.held_by(enforce),
     ) as guest:
         assert companion.status(guest)["state"] == "protected"
         quiet = guest.log()
@@ -197,4 +201,5 @@ def test_both_cpus_go_round_the_compartments_and_get_the_right_results(files, ro
     packets = dict(re.findall(r"qdisc (\w+) 1: .*?Sent \d+ bytes (\d+) pkt", queues, re.DOTALL))
     assert packets.keys() == DISCIPLINES.keys()
     assert min(map(int, packets.values())) >= 2 * rounds
-    assert rebinds >= rounds * (len(exercised) - SHARED_KEYS)
+    assert {compartment.checked for compartment in after.values()} == {enforce == "checks"}
+    assert rebinds >= rounds * (len(exercised) - SHARED_KEYS) if enforce == "keys" else not rebinds

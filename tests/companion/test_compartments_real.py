@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from bulkhead_verify.vm import host
-from support.cache import CHECKOUT
 from support.kernels import companion
 from support.pks import compartments, trials
 from support.pks.monitor_records import Records
@@ -22,10 +21,7 @@ REAL = ("dummy", "brd", "loop", "minix", "nf_tables", "ipv6")
 LIBRARIES = ("crc32c_generic", "libcrc32c", "nfnetlink")
 SIZES = {"tiny": 1, "block": 1024, "small": 7169, "medium": 50_001, "large": 290_000}
 PAYLOADS = {name: random.Random(name).randbytes(size) for name, size in SIZES.items()}
-STATE = (
-    CHECKOUT / "kernel-config/overlay/arch/x86/bulkhead/shared/compartment_state.h"
-).read_text()
-STACK_BYTES = 4096 * int(re.search(r"#define STACK_PAGES\s+(\d+)", STATE)[1])
+POOLED_BYTES = 16 << 10  # a stack and its shadow
 WARM_UP_CYCLES = 3
 # Slabs that are partly used and the per-CPU lists of free pages come and go by this much.
 NOISE_KIB = 384
@@ -109,14 +105,15 @@ def test_files_cross_two_disks_and_a_firewall_intact():
 
 
 def holdings(guest, records: Records) -> dict[str, int]:
-    """What the monitor counts, less the heap and the stacks of ipv6, which stays and is in use."""
+    """What the monitor counts, less the pool of stacks and the heap of ipv6, which stay in use."""
     companion.wait_for_init_sections(guest)
     status, loaded = companion.status(guest), compartments.read(guest)
     ipv6 = loaded["ipv6"]
     return {
         "compartments": int(status["compartments"]),
         "pages": int(status["compartment-pages"]) - ipv6.pages,
-        "overhead": int(status["compartment-overhead-bytes"]) - ipv6.stacks * STACK_BYTES,
+        "overhead": int(status["compartment-overhead-bytes"])
+        - POOLED_BYTES * int(status["pooled-stacks"]),
         "abandoned pages": int(status["abandoned-heap-pages"]),
         "text pages": int(status["module-text-pages"]),
         # One that leads to the kernel is shared, and lasts as long as the kernel does.
@@ -166,8 +163,7 @@ def test_loading_and_unloading_leaks_nothing(cycles):
         assert settled(lambda: holdings(guest, records)) == baseline
         assert max(drift.values()) <= NOISE_KIB
         # Its heap keeps an empty page of each size, and no more.
-        new_stack_pages = (ipv6.stacks - ipv6_before.stacks) * STACK_BYTES // 4096
-        assert ipv6.pages - new_stack_pages <= ipv6_before.pages + 4
+        assert ipv6.pages <= ipv6_before.pages + 4
 
         # The same measures do see modules that have not gone.
         compartments.load_all(guest, [*LIBRARIES, *REAL])

@@ -18,11 +18,12 @@ MEMORY = "trial_driver:trial_memory"
 HPET, LAST_COMPARATOR = 0xFED00000, 0x148
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory) -> Iterator[Driver]:
+@pytest.fixture(scope="module", params=trials.ENFORCEMENTS)
+def driver(tmp_path_factory, request) -> Iterator[Driver]:
     sources = dict.fromkeys(NAMES, "borrower.c")
     rules = {"derived": "write inode:any inode.i_generation", "bare": ""}
-    built = trials.build(tmp_path_factory.mktemp("derived"), sources, rules, derived=["derived"])
+    directory = tmp_path_factory.mktemp("derived")
+    built = trials.build(directory, sources, rules, derived=["derived"], enforce=request.param)
     with trials.boot(built) as booted:
         booted.load(*NAMES)
         yield booted

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from support.faults import experiment
+from support.pks.trials import ENFORCEMENTS
 
 pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 
@@ -13,7 +14,7 @@ FAULTS = 100
 
 def test_a_far_store_is_contained(tmp_path):
     """Few of the other faults leave the module's rights, so these make a better sample."""
-    for trial in experiment.run(45, tmp_path, ("minix",), is_far=True):
+    for trial in experiment.run(45, tmp_path, "checks", ("minix",), is_far=True):
         assert not trial.confined.has_changed_outside, trial
         # The control: with nothing to stop it, the same fault does.
         if trial.logged.has_changed_outside:
@@ -22,9 +23,10 @@ def test_a_far_store_is_contained(tmp_path):
 
 
 @pytest.mark.accept
-def test_no_fault_changes_memory_outside_a_confined_module(tmp_path):
+@pytest.mark.parametrize("enforce", ENFORCEMENTS)
+def test_no_fault_changes_memory_outside_a_confined_module(tmp_path, enforce):
     trials, tally = [], Counter()
-    for trial in experiment.run(FAULTS, tmp_path):
+    for trial in experiment.run(FAULTS, tmp_path, enforce):
         print(trial, flush=True)
         trials.append(trial)
         for kind in (trial.fault.kind, "all"):

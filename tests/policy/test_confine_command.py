@@ -1,6 +1,7 @@
 """`confine` and `policy generate --kernel` on real modules, and the tables that they rest on."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,29 @@ def test_a_driver_is_confined_from_its_dwarf_and_tried_on_its_device():
     assert re.search(r'"name": "link.sh",\s+"outcome": "passed"', report)
     assert re.search(r'"name": "fails.sh",\s+"outcome": "failed",\s+"detail": "no luck"', report)
     assert '"violations": 0' in report
+
+
+def test_checks_hold_a_module_unless_it_is_sealed_or_somebody_chooses_keys():
+    def checked() -> set[str]:
+        return {it.stem for it in Path("out/policies").glob("*.policy") if load(it).is_checked}
+
+    store("sealed yes", name="md4")
+    stored = store("enforce keys", name="md5")
+    modules = *map(linked, ("dummy", "md4", "md5")), "--from", stored
+    said = bulkhead(*confine(*modules), status=0).stdout
+    assert checked() == {"dummy"}
+    assert re.findall(r"held by a key, .* since (.*)", said) == ["it is sealed"]
+
+    bound = Path("out/policies/md5.policy")
+    bound.write_text(bound.read_text().replace("enforce keys", "enforce checks"))
+    words = "policy", "compile", "out/policies", "--modules", "out/modules", "-o", "policy"
+    assert "not confined with `enforce checks`; confine it again" in error_line(*words)
+
+    shutil.rmtree("out")
+    bulkhead(*confine(*modules, "--enforce", "keys"), status=0)
+    assert checked() == set()
+    store("sealed yes\nenforce checks", name="md4")
+    assert "only a key can seal a module" in error_line(*confine(*modules))
 
 
 def test_little_coverage_gets_log_unless_somebody_chooses():

@@ -34,6 +34,8 @@ def test_each_import_is_listed_once_with_a_reason_and_sound_clauses(tmp_path):
             "newer",
             "allocates",
             "unchecked",
+            "leaf",
+            "registers",
         }
         clauses = imports.clauses(entry["names"].split()[0], None)
         path = tmp_path / "m.policy"

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     linked = {name: module.with_btf() for name, module in linked.items()}
     directory = os.path.join(output, confining.POLICIES)
-    derived = derive.derive(linked, stored, kernel, directory, arguments.action)
+    derived = derive.derive(linked, stored, kernel, directory, arguments.action, arguments.enforce)
     confining.write(output, linked, derived, partial(_rewrite, arguments), others, tree)
 
     lines = shared.actions(derived)

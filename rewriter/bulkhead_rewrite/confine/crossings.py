@@ -88,7 +88,7 @@ def find_crossings(module: LinkedModule) -> Crossings:
 
 def _read_code(module: LinkedModule, section: Section, found: Crossings) -> None:
     waiting = sorted(module.relocations(section), reverse=True)
-    for decoder, instruction in _instructions(module, section):
+    for decoder, instruction in instructions(module, section):
         start, end = instruction.ip, instruction.next_ip
         site, relas = Place(section.index, start), []
         while waiting and waiting[-1].offset < end:
@@ -101,7 +101,8 @@ def _read_code(module: LinkedModule, section: Section, found: Crossings) -> None
             _read_operands(module, site, decoder, instruction, relas, found)
 
 
-def _instructions(module: LinkedModule, section: Section) -> Iterator[tuple[Decoder, Instruction]]:
+def instructions(module: LinkedModule, section: Section) -> Iterator[tuple[Decoder, Instruction]]:
+    """Decode a section, starting afresh at each function."""
     code = module.file.content(section)
     starts = {offset for index, offset in module.functions if index == section.index}
     for start, end in pairwise(sorted({0, len(code)} | {s for s in starts if 0 < s < len(code)})):

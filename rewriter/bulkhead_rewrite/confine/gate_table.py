@@ -10,7 +10,7 @@ from ..formats.elf import Elf, string_at
 
 SECTION = ".bulkhead.gates"
 MAGIC = b"BKHGATES"
-VERSION = 1
+KEYED, CHECKED = 1, 2  # the versions, which differ only in how the module is held
 ALIGNMENT = 8
 TARGET_FIELD, STUB_FIELD = 8, 16  # offsets in a row
 
@@ -38,13 +38,19 @@ def row_offset(row: int) -> int:
     return _HEADER.size + row * _ROW.size
 
 
-def pack(gates: Sequence[SwitchGate]) -> bytes:
+def pack(gates: Sequence[SwitchGate], version: int = KEYED) -> bytes:
     """Return the section's content, with the addresses left for relocations to fill in."""
     rows, names = bytearray(), bytearray()
     for kind, name in gates:
         rows += _ROW.pack(0, 0, 0, kind, row_offset(len(gates)) + len(names))
         names += name.encode() + b"\0"
-    return _HEADER.pack(MAGIC, VERSION, len(gates)) + rows + names
+    return _HEADER.pack(MAGIC, version, len(gates)) + rows + names
+
+
+def is_checked(file: Elf) -> bool:
+    """Tell whether a module whose table `read_gates` accepts is held by checks."""
+    section = file.find(SECTION)
+    return bool(section and _HEADER.unpack_from(file.content(section))[1] == CHECKED)
 
 
 def read_gates(data: bytes) -> tuple[SwitchGate, ...] | None:
@@ -57,7 +63,7 @@ def read_gates(data: bytes) -> tuple[SwitchGate, ...] | None:
     if len(content) < _HEADER.size or not content.startswith(MAGIC):
         raise InputError(_DAMAGED)
     _, version, count = _HEADER.unpack_from(content)
-    if version != VERSION:
+    if version not in (KEYED, CHECKED):
         raise InputError(f"{SECTION} is of version {version}; upgrade bulkhead-rewrite")
     names = row_offset(count)
     if names > len(content):

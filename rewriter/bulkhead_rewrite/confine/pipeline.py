@@ -11,13 +11,15 @@ from ..load.monitor import Unusable, wants_monitor
 from ..load.settings import Settings
 from ..load.target_kernel import imports_of
 from ..results.findings import Confinement, Rewrite
-from . import stubs
+from . import gate_table, stubs
 from .boundary import Boundary, boundary_of
+from .checks import calls
+from .checks.insert import insert_checks
 from .crossings import find_crossings
 from .identity import module_hash
 from .module import LinkedModule
 from .rules import BoundaryRules
-from .transform import transform
+from .transform import check_linked, transform
 
 # Paddings to try before the stubs. Each step changes both low bytes of a displacement.
 _PADDINGS = tuple(step * 17 * stubs.ENTRY_SIZE for step in range(32))
@@ -42,9 +44,18 @@ def confine_elf(data: bytes, rules: BoundaryRules, settings: Settings) -> Rewrit
     inline = tuple(name for name in boundary.imports if name in rules.inline)
     entries, exits = len(boundary.entries), len(boundary.imports) - len(inline)
     summary = Confinement(module.name, sha256, entries, exits, inline, boundary.indirect_calls)
-    annotate = partial(note.add_note, settings=settings, edits=(), gates={}, policy=summary)
+    direct, version = set(inline), gate_table.KEYED
+    if rules.is_checked:
+        check_linked(module.file)
+        checked = insert_checks(module)
+        module, summary = LinkedModule(checked.data), replace(summary, checks=checked.stores)
+        crossings, version = find_crossings(module), gate_table.CHECKED
+        direct |= {name for name in crossings.calls if name.startswith(calls.PREFIX)}
+    annotate = partial(
+        note.add_note, settings=settings, edits=(), gates={}, policy=summary, original=data
+    )
     for padding in _PADDINGS:
-        confined = transform(module, crossings, inline, annotate, padding)
+        confined = transform(module, crossings, direct, annotate, padding, version)
         rewrite = engine.rewrite_elf(confined, settings)
         is_refused = any(r.finding.section == stubs.SECTION for r in rewrite.refusals)
         if not is_refused and _entries_keep_shape(rewrite.output, padding, entries):

@@ -15,4 +15,5 @@ class BoundaryRules:
     entries: tuple[str, ...]
     exits: tuple[str, ...]
     inline: tuple[str, ...]
+    is_checked: bool = False
     path: str = field(default="", repr=False)  # only for messages; the cache's key is the repr

@@ -8,11 +8,12 @@ from collections.abc import Collection
 from ..emit.relocations import relocation_type
 from ..errors import InputError
 from ..formats import elf
-from ..formats.elf import Place, Section
+from ..formats.elf import Elf, Place, Section
 from ..formats.elf_editor import ElfEditor
 from ..load.tables import orc_formats
 from ..load.tables.layout import Layout
 from ..load.tables.orc import Orc
+from ..load.tables.orc_formats import OrcLayout
 from ..load.tables.retpolines import Retpolines
 from ..load.tables.returns import Returns
 from ..load.tables.static_calls import StaticCalls
@@ -52,19 +53,26 @@ def list_returns(editor: ElfEditor, stubs: Stubs, stubs_symbol: int) -> None:
         Returns.name, elf.SHT_PROGBITS, alignment=1, flags=elf.SHF_ALLOC
     )
     for offset in stubs.returns:
-        _append_site(editor, table, _layout(Returns), stubs_symbol, offset)
+        append_site(editor, table, Returns, stubs_symbol, offset)
 
 
-def describe_frames(editor: ElfEditor, stubs: Stubs, stubs_symbol: int) -> None:
-    """Add ORC entries for the stubs, if the module has ORC tables. The module loader sorts them."""
-    file = editor.source
+def orc_tables(file: Elf) -> tuple[Section, Section, OrcLayout] | None:
+    """Return a module's ORC sites, its states and their layout, or None if it has no ORC."""
     sites, states = file.find(Orc.name), file.find(orc_formats.STATES)
     if not sites or not states:
-        return
+        return None
     if not (layout := orc_formats.layout_of(file)):
         raise InputError(
             f"{orc_formats.HEADER} names an unknown ORC format; upgrade bulkhead-rewrite"
         )
+    return sites, states, layout
+
+
+def describe_frames(editor: ElfEditor, stubs: Stubs, stubs_symbol: int) -> None:
+    """Add ORC entries for the stubs, if the module has ORC tables. The module loader sorts them."""
+    if not (found := orc_tables(editor.source)):
+        return
+    sites, states, layout = found
     entries = [
         (offset, layout.after_pushing(layout.just_called, depth)) for offset, depth in stubs.depths
     ]
@@ -72,13 +80,15 @@ def describe_frames(editor: ElfEditor, stubs: Stubs, stubs_symbol: int) -> None:
     for offset, state in (*entries, (len(stubs.code), orc_formats.UNDEFINED)):
         if state != previous:
             editor.append(states, state.to_bytes(layout.size, "little"))
-            _append_site(editor, sites, _layout(Orc), stubs_symbol, offset)
+            append_site(editor, sites, Orc, stubs_symbol, offset)
         previous = state
 
 
-def _append_site(
-    editor: ElfEditor, table: Section, layout: Layout, symbol: int, addend: int
+def append_site(
+    editor: ElfEditor, table: Section, kind: type[Table], symbol: int, addend: int
 ) -> None:
+    """Add an entry to a table that lists sites and nothing else."""
+    layout = _layout(kind)
     entry, site = editor.append(table, bytes(layout.size)), layout.pointers["site"]
     field = Place(table.index, entry.offset + site.offset)
     editor.relocate(field, relocation_type(site), symbol, addend)

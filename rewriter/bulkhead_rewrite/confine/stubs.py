@@ -13,6 +13,11 @@ from .gate_table import GateKind, SwitchGate
 
 SECTION = ".bulkhead.text"
 ENTRY_GATE, EXIT_GATE = "bulkhead_entry_gate", "bulkhead_exit_gate"
+# Where an entry, an exit and a call through a pointer lead, by the version of the gate table.
+_GATES = {
+    gate_table.KEYED: (ENTRY_GATE, EXIT_GATE, EXIT_GATE),
+    gate_table.CHECKED: tuple(f"bulkhead_checked_{way}" for way in ("entry", "exit", "pointer")),
+}
 ENTRY_SIZE = 16
 # The offsets of an entry stub's two jumps: to the entry gate, and straight to the function.
 GATE_JUMP, DIRECT_JUMP = 6, 11
@@ -55,13 +60,18 @@ class Stubs:
     of_register: dict[int, int] = field(default_factory=dict)
 
 
-def assemble(gates: Mapping[SwitchGate, int], registers: Sequence[int], padding: int = 0) -> Stubs:
+def assemble(
+    gates: Mapping[SwitchGate, int],
+    registers: Sequence[int],
+    padding: int = 0,
+    version: int = gate_table.KEYED,
+) -> Stubs:
     """Assemble a stub for each gate, and for each register that the module branches through.
 
     `gates` are the rows of the gate table, entries first, each with the index of its target's
     symbol. `padding` bytes of int3 come before the first stub.
     """
-    assembler = _Assembler()
+    assembler = _Assembler(version)
     stubs = assembler.stubs
     stubs.code += traps(padding)
     for row, (gate, target) in enumerate(gates.items()):
@@ -80,7 +90,8 @@ def keeps_shape(stub: bytes) -> bool:
 
 
 class _Assembler:
-    def __init__(self) -> None:
+    def __init__(self, version: int) -> None:
+        self._entry_gate, self._exit_gate, self._pointer_gate = _GATES[version]
         self.stubs = Stubs()
         self._code = self.stubs.code
 
@@ -91,11 +102,11 @@ class _Assembler:
         self._field(_PUSH_RIP_RELATIVE, elf.R_X86_64_PC32, gate_table.SECTION, addend)
         self._mark_depth(8)
         if gate.kind == GateKind.ENTRY:
-            self._jump(ENTRY_GATE)
+            self._jump(self._entry_gate)
             self._mark_depth(0)
             self._jump(target)
         else:
-            self._jump(EXIT_GATE)
+            self._jump(self._exit_gate)
         self._name(f"__bulkhead_{gate.kind.name.lower()}_{gate.name}", start)
 
     def common(self, first_entry: int, end_of_entries: int) -> int:
@@ -115,7 +126,7 @@ class _Assembler:
         self._jump(RETURN_THUNK)
         for end in leaving:
             self._code[end - 1] = len(self._code) - end
-        self._jump(EXIT_GATE)
+        self._jump(self._pointer_gate)
         self._name("__bulkhead_indirect", start)
         return start
 

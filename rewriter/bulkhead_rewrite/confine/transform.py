@@ -19,6 +19,7 @@ def transform(
     inline: Collection[str],
     annotate: Callable[[ElfEditor], None],
     padding: int = 0,
+    version: int = gate_table.KEYED,
 ) -> bytes:
     """Return the module's ELF file with a stub at every crossing. No instruction moves.
 
@@ -27,15 +28,15 @@ def transform(
     """
     if module.file.find(stubs.SECTION):
         raise InputError(f"cannot be confined: it has a section {stubs.SECTION}; rename that")
-    _check_linked(module.file)
+    check_linked(module.file)
     entries = sorted({module.functions[r.function] for r in crossings.references})
     exits = {name: sites for name, sites in sorted(crossings.calls.items()) if name not in inline}
     gates = {SwitchGate(GateKind.ENTRY, function.name): function.symbol for function in entries}
     gates |= {SwitchGate(GateKind.EXIT, name): sites[0].symbol for name, sites in exits.items()}
-    code = stubs.assemble(gates, sorted(crossings.indirect), padding)
+    code = stubs.assemble(gates, sorted(crossings.indirect), padding, version)
 
     editor = ElfEditor(module.file)
-    stubs_symbol = _add_stubs(module, editor, gates, code)
+    stubs_symbol = _add_stubs(module, editor, gates, code, version)
     site_tables.list_returns(editor, code, stubs_symbol)
     site_tables.describe_frames(editor, code, stubs_symbol)
 
@@ -56,7 +57,7 @@ def transform(
     return editor.finish()
 
 
-def _check_linked(file: Elf) -> None:
+def check_linked(file: Elf) -> None:
     """Refuse a file that names symbols in ways which renumbering them would leave behind."""
     for section in file.sections:
         is_split = len(file.relocation_sections.get(section.index, ())) > 1
@@ -69,7 +70,11 @@ def _check_linked(file: Elf) -> None:
 
 
 def _add_stubs(
-    module: LinkedModule, editor: ElfEditor, gates: Mapping[SwitchGate, int], code: Stubs
+    module: LinkedModule,
+    editor: ElfEditor,
+    gates: Mapping[SwitchGate, int],
+    code: Stubs,
+    version: int,
 ) -> int:
     """Add the stubs and the gate table, and return the index of the stubs' section symbol."""
     text = editor.add_section(
@@ -79,7 +84,7 @@ def _add_stubs(
         gate_table.SECTION, elf.SHT_PROGBITS, gate_table.ALIGNMENT, elf.SHF_ALLOC
     )
     editor.append(text, bytes(code.code))
-    editor.append(table, gate_table.pack(list(gates)))
+    editor.append(table, gate_table.pack(list(gates), version))
 
     known = {symbol.name: index for index, symbol in enumerate(module.symbols) if symbol.is_import}
     known |= {section.name: editor.add_section_symbol(section) for section in (text, table)}

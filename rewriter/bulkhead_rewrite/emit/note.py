@@ -31,6 +31,7 @@ def add_note(
     edits: Iterable[Edit],
     gates: Mapping[str, str],
     policy: Confinement | None = None,
+    original: bytes | None = None,
 ) -> None:
     """Append a note, after those of any earlier rewrites. The kernel never loads the section."""
     grouped: dict[str, dict[str, list[tuple[int, int]]]] = {}
@@ -42,12 +43,12 @@ def add_note(
         "tool": __version__,
         "profiles": settings.patterns.profiles,
         **({"patterns": own} if (own := settings.patterns.own) else {}),
-        "original_sha256": hashlib.sha256(editor.source.data).hexdigest(),
+        "original_sha256": hashlib.sha256(original or editor.source.data).hexdigest(),
         "gate_convention": CONVENTION if settings.gates else None,
         "gates": dict(sorted(gates.items())),
         "kernel": settings.kernel and settings.kernel.release,
         "edits": grouped,
-        **({"policy": vars(policy)} if policy else {}),
+        **({"policy": policy.fields} if policy else {}),
     }
     text = json.dumps(record, separators=(",", ":")).encode()
     section = editor.source.find(SECTION)

@@ -142,6 +142,12 @@ class ElfEditor:
         """Append the symbol through which relocations name a section, and return its index."""
         return self.add_symbol("", elf.STB_LOCAL, elf.STT_SECTION, Place(section.index, 0))
 
+    def set_symbol_values(self, values: NDArray[np.int64]) -> None:
+        """Give each of the source file's symbols a new st_value."""
+        symbols = self._records(self._symtab, elf.SYMBOL)
+        symbols["value"][: len(values)] = values
+        self._store_records(self._symtab, symbols)
+
     def set_symbol_sizes(self, sizes: NDArray[np.int64]) -> None:
         """Give each of the source file's symbols a new st_size."""
         symbols = self._records(self._symtab, elf.SYMBOL)
@@ -153,6 +159,13 @@ class ElfEditor:
     def add_relocation(self, section: int, rela: Rela) -> None:
         """Add a relocation that applies to `section`, which gets a RELA section if it has none."""
         self._added.setdefault(section, []).append(rela)
+
+    def set_relocations(self, section: Section, relas: list[Rela]) -> None:
+        """Put these relocations in place of all that the source file has for a section."""
+        for listing in self.source.relocation_sections.get(section.index, ()):
+            self.content(listing).clear()
+        if relas:
+            self._added[section.index] = relas
 
     def replace_relocation(self, row: RelaRow, rela: Rela) -> None:
         """Put a relocation in the row of an old one, even of one that was removed."""

@@ -80,6 +80,8 @@ def _staleness(policy: Policy, fresh: Policy, module: ModuleFile) -> Iterator[Di
         for clause in gate.clauses:
             if not clause.is_bound:
                 yield _problem(clause, f"this clause is not bound yet; {_AGAIN}")
+    for name in fresh.exits.keys() & policy.inline.keys() if policy.is_checked else ():
+        yield _problem(policy.inline[name], f"no key would bound what {name} writes; {_AGAIN}")
     for write in set(policy.writes) - set(fresh.writes):
         yield _problem(write, f"{write.field} is not bound to where it lies; {_AGAIN}")
 
@@ -117,7 +119,7 @@ def _reach(write: WriteRule) -> str | None:
 
 def _imports(policy: Policy, types: Btf) -> Iterator[Diagnostic]:
     for name, rule in policy.inline.items():
-        if not imports.is_inline(name):
+        if not imports.is_inline(name, policy.is_checked):
             text = f"{name} is not known to be a leaf routine; if it locks or sleeps, it will fault"
             yield _caution(rule, text)
     for name, gate in policy.exits.items():
@@ -128,7 +130,7 @@ def _imports(policy: Policy, types: Btf) -> Iterator[Diagnostic]:
                 yield _problem(gate, f"{name} can be used as a deputy; add `{clause}`")
             elif not any(_implies(each, clause) for each in own):
                 yield _caution(own[0], f"for {name}, this may check less than `{clause}`")
-        if imports.is_unbounded(name) and not gate.clauses:
+        if imports.is_unbounded(name) and not gate.clauses and not policy.is_checked:
             yield _problem(gate, f"no clause can bound what {name} writes; make it `inline`")
 
 

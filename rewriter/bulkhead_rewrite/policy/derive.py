@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from . import coverage, homes, targets
+from ..confine.checks.insert import why_uncheckable
+from ..confine.module import LinkedModule
+from ..errors import file_errors
+from . import coverage, homes, imports, targets
 from .analysis.types import WORD, Pointee, Slot, Types
 from .coverage import Coverage
 from .facts import SLOTS_PER_ROW, Facts
@@ -11,7 +14,7 @@ from .generate import generate
 from .grants import Grants
 from .kernel import Kernel
 from .loans import Loans
-from .model import TYPE, Policy
+from .model import CHECKS, KEYS, TYPE, Policy
 from .modules import ModuleFile
 from .survey import Survey, survey_all
 
@@ -26,6 +29,7 @@ class Derived:
     interfaces: dict[str, list[str]]
     chosen_in: dict[str, str]  # the stored policy that states a module's action
     cautions: list[str]  # about the stored policies
+    keyed: dict[str, str]  # why checks cannot hold a module
 
 
 def derive(
@@ -34,10 +38,12 @@ def derive(
     kernel: Kernel,
     directory: str,
     action: str | None = None,
+    enforce: str | None = None,
 ) -> Derived:
     """Bind a policy to each module, and add what its interfaces and its code call for.
 
     The action is the one that a stored policy states, or `action`, or what coverage supports.
+    Likewise checks hold a module, unless it or `enforce` says otherwise or they cannot.
     """
     for module in modules.values():
         module.require_built_for(kernel.image)
@@ -45,7 +51,15 @@ def derive(
     for policy in used:
         _require_known_types(policy)
     surveys = survey_all(modules, kernel.types)
-    chosen = {name: policy.as_chosen() for name, policy in stored.items()}
+    chosen, keyed = {}, {}
+    for name, module in modules.items():
+        chosen[name] = policy = stored.get(name, Policy(name)).as_chosen()
+        if "enforce" in policy.remarks or enforce == KEYS:
+            continue
+        if not enforce and (why := _why_keyed(module, policy)):
+            keyed[name] = why
+        elif not policy.sealed:
+            chosen[name] = replace(policy, enforce=CHECKS)
     policies = [
         _with_rules(policy, surveys[policy.module], kernel)
         for policy in generate(modules, chosen, kernel.types.btf, directory)
@@ -62,7 +76,17 @@ def derive(
         for policy in used
         for rule, text in kernel.unknown_rules(policy)
     ]
-    return Derived(policies, facts, covered, names, chosen_in, cautions)
+    return Derived(policies, facts, covered, names, chosen_in, cautions, keyed)
+
+
+def _why_keyed(module: ModuleFile, policy: Policy) -> str | None:
+    if policy.sealed:
+        return "it is sealed"
+    for name in sorted(policy.inline):
+        if not imports.is_inline(name) and not imports.is_inline(name, is_checked=True):
+            return f"its policy makes {name} inline"
+    with file_errors(module.path):
+        return why_uncheckable(LinkedModule(module.file.data))
 
 
 def _require_known_types(policy: Policy) -> None:

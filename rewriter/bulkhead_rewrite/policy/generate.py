@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from ..confine.boundary import Boundary, EntryFunction, find_boundary
@@ -42,7 +43,12 @@ def generate(
     directory: str,
 ) -> list[Policy]:
     """Return a bound policy for each module, with a `path` in `directory`. Nothing is written."""
-    policies = []
+    policies, exporters = [], {name: it for it in modules.values() for name in it.exports}
+    described = cache(lambda name: modules[name].btf(base))
+
+    def types_of(export: str) -> Btf | None:
+        return described(exporters[export].name) if export in exporters else base
+
     for name, group in groups(modules).items():
         module, earlier = modules[name], stored.get(name, Policy(name))
         module.require_unconfined()
@@ -52,7 +58,7 @@ def generate(
             )
             raise InputError(problem, earlier.path)
         with file_errors(module.path):
-            bound = bind(module, module.btf(base), earlier)
+            bound = bind(module, described(name), earlier, types_of)
         path = os.path.join(directory, _file_name(earlier))
         if (other := Path(path).stem) in modules and other != name:
             problem = f"it is for {name}, but named after {other}; rename it, or correct `module`"
@@ -78,8 +84,16 @@ def bind_write(write: WriteRule, types: Btf, policy: Policy) -> WriteRule:
     return replace(write, offset=field.offset, length=field.end - field.offset)
 
 
-def bind(module: ModuleFile, types: Btf, stored: Policy) -> Policy:
-    """Bind a stored policy to one build: add its hash and gates, and turn names into numbers."""
+def bind(
+    module: ModuleFile,
+    types: Btf,
+    stored: Policy,
+    types_of: Callable[[str], Btf | None] = lambda export: None,
+) -> Policy:
+    """Bind a stored policy to one build: add its hash and gates, and turn names into numbers.
+
+    `types_of` gives the BTF of whatever exports an import.
+    """
     boundary = find_boundary(module.file.data)
     _check_nothing_is_lost(stored, boundary, types)
     members = callbacks.members(module.file, boundary, types)
@@ -96,16 +110,43 @@ def bind(module: ModuleFile, types: Btf, stored: Policy) -> Policy:
     inline = {
         name: stored.inline.get(name, NameRule(name))
         for name in boundary.imports
-        if name in stored.inline or (name not in stored.exits and imports.is_inline(name))
+        if _is_inline(name, stored)
     }
+    exits = {name: _exit(name, types, stored) for name in boundary.imports if name not in inline}
+    if stored.is_checked:
+        exits = {name: _with_words(gate, types_of(name)) for name, gate in exits.items()}
     return replace(
         stored,
         sha256=module_hash(module.file.data),
         entries=entries,
-        exits={name: _exit(name, types, stored) for name in boundary.imports if name not in inline},
+        exits=exits,
         inline=inline,
         writes=tuple(dict.fromkeys(bind_write(write, types, stored) for write in stored.writes)),
     )
+
+
+def _is_inline(name: str, stored: Policy) -> bool:
+    """A stored rule decides, unless the table chose it for the other way of enforcing."""
+    is_usual = imports.is_inline(name, stored.is_checked)
+    if name not in stored.inline:
+        return is_usual and name not in stored.exits
+    if imports.is_inline(name, not stored.is_checked):
+        return is_usual
+    imports.require_inline(stored, name)
+    return True
+
+
+def _with_words(gate: GateRule, types: Btf | None) -> GateRule:
+    """Say how many words an exit's gate must copy, where no key switch hides the cost of 32."""
+    described = types.prototypes(gate.name) if types else []
+    found = [prototype(types, gate.name, each) for each in described if types]
+    if found:
+        words = max(MOST_STACK_WORDS if it.is_variadic else it.stack_words for it in found)
+    elif imports.has_only_registers(gate.name):
+        words = 0
+    else:
+        return gate if gate.stack_words is not None else replace(gate, stack_words=MOST_STACK_WORDS)
+    return replace(gate, stack_words=min(words, MOST_STACK_WORDS) or None)
 
 
 def _check_nothing_is_lost(stored: Policy, boundary: Boundary, types: Btf) -> None:

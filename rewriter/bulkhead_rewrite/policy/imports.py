@@ -5,7 +5,7 @@ from typing import Any
 
 from ..formats.btf import Btf
 from ..patterns.catalog import load_data
-from .model import Clause
+from .model import Clause, Policy
 
 
 def is_listed(name: str) -> bool:
@@ -13,9 +13,35 @@ def is_listed(name: str) -> bool:
     return name in _entries() and not _entries()[name].get("unchecked")
 
 
-def is_inline(name: str) -> bool:
-    """Tell whether an import is a leaf routine that may run inside the caller's compartment."""
-    return bool(_entries().get(name, {}).get("inline"))
+def is_inline(name: str, is_checked: bool = False) -> bool:
+    """Tell whether an import needs no gate.
+
+    A key bounds what a leaf routine writes. Without one, the routine must write nothing for the
+    module.
+    """
+    entry = _entries().get(name, {})
+    if is_checked:
+        return is_leaf(name) and not entry.get("clauses")
+    return bool(entry.get("inline"))
+
+
+def require_inline(policy: Policy, name: str) -> None:
+    """Refuse an `inline` rule that would let an import write unchecked."""
+    if policy.is_checked and not is_inline(name, is_checked=True):
+        problem = f"no key would bound what {name} writes; make it an exit, or `enforce keys`"
+        raise policy.error(policy.inline[name], problem)
+
+
+def is_leaf(name: str) -> bool:
+    """Tell whether an import may run on the stack of a module that is held by checks."""
+    entry = _entries().get(name, {})
+    return bool(entry.get("leaf", entry.get("inline") and not entry.get("unbounded")))
+
+
+def has_only_registers(name: str) -> bool:
+    """Tell whether an import that BTF does not describe is known to take nothing on the stack."""
+    entry = _entries().get(name, {})
+    return bool(entry.get("registers") or is_leaf(name))
 
 
 def is_unbounded(name: str) -> bool:

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from ..confine.gate_table import GateKind, read_gates
+from ..confine.gate_table import GateKind, is_checked, read_gates
 from ..emit import note
 from ..errors import InputError, file_errors
-from . import facts, targets
+from . import facts, imports, targets
 from .facts import Facts
 from .model import NameRule, Policy, WriteRule
 from .modules import ModuleFile
@@ -58,12 +58,22 @@ def _gates(policy: Policy, module: ModuleFile) -> Iterator[str]:
         rows = read_gates(module.file.data)
     if rows is None:
         raise InputError("it is not confined; give what `rewrite --policy` wrote", module.path)
+    if is_checked(module.file) != policy.is_checked:
+        problem = (
+            f"{module.path} was not confined with `enforce {policy.enforce}`; confine it again"
+        )
+        raise InputError(problem, policy.path)
     for kind, name in rows:
         keyword = kind.name.lower()
         if not (gate := (policy.entries if kind == GateKind.ENTRY else policy.exits).get(name)):
             problem = f"it lacks the {keyword} {name}; confine {module.path} again with it"
             raise InputError(problem, policy.path)
-        yield f"entry {name} {gate.stack_words or 0}" if kind == GateKind.ENTRY else f"exit {name}"
+        if kind == GateKind.EXIT and not policy.is_checked:
+            yield f"exit {name}"
+        elif kind == GateKind.EXIT and imports.is_leaf(name):
+            yield f"exit {name} leaf"
+        else:
+            yield f"{keyword} {name} {gate.stack_words or 0}"
         for clause in sorted(gate.clauses, key=lambda each: each.kind == "lend"):
             if not clause.is_bound:
                 raise policy.error(clause, f"this clause needs the module's BTF; {_BIND}")

@@ -13,6 +13,7 @@ IN_DIRECTORY = f"[!.]*{SUFFIX}"  # the files of a directory that count
 REGISTER_ARGUMENTS = 6
 MOST_STACK_WORDS = 32
 WHOLE = 1 << 30  # the length of `all`: more than any object has
+CHECKS, KEYS = "checks", "keys"  # what holds a module to its policy
 TYPE = "type:"  # begins a target that stands for every object of a structure
 FIELD = re.compile(  # fields.py explains the forms
     r"(?P<type>[A-Za-z_]\w*)(?:\[(?P<index>\d{1,6})\])?"
@@ -154,6 +155,11 @@ class Policy:
     members: Mapping[str, MemberRule] = field(default_factory=dict)
     links: Mapping[str, NameRule] = field(default_factory=dict)
     admits: Mapping[str, NameRule] = field(default_factory=dict)
+    enforce: str = KEYS
+
+    @property
+    def is_checked(self) -> bool:
+        return self.enforce == CHECKS
 
     @property
     def rules(self) -> list[Rule]:
@@ -182,6 +188,8 @@ class Policy:
         names = (*self.calls, *self.frees, *(write.target for write in self.writes))
         is_new = (
             (self.members or self.links or self.admits or self.is_derived)
+            or (self.is_checked or "enforce" in self.remarks)
+            or any(gate.stack_words is not None for gate in self.exits.values())
             or any(isinstance(rule, Clause) and rule.kind == "lend" for rule in self.rules)
             or any(map(_NEW_NAME.match, names))
         )

@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..formats import elf
 from ..formats.elf import Elf
 from ..formats.modinfo import modinfo
+from . import imports
 from .model import Policy
 from .reader import load_all
 
@@ -44,11 +45,14 @@ class PolicySet:
 
 
 def _boundary_rules(policy: Policy) -> BoundaryRules:
+    for name in policy.inline:
+        imports.require_inline(policy, name)
     return BoundaryRules(
         module=policy.module,
         sha256=policy.sha256,
         entries=tuple(sorted(policy.entries)),
         exits=tuple(sorted(policy.exits)),
         inline=tuple(sorted(policy.inline)),
+        is_checked=policy.is_checked,
         path=policy.path,
     )

@@ -29,6 +29,10 @@ class Prototype:
     stack_words: int
     registers: int  # how many may hold an argument
 
+    @property
+    def is_variadic(self) -> bool:
+        return self.text.endswith("...)")
+
 
 def prototype(types: Btf, function: str, found: Type) -> Prototype:
     """Assign the arguments of the FUNC_PROTO `found` to registers and to the stack."""

@@ -32,6 +32,7 @@ USAGE = {
     "group": "NAME",
     "action": "log|kill|halt",
     "sealed": "yes|no",
+    "enforce": "checks|keys",
     "entry": "FUNCTION",
     "exit": "IMPORT",
     "inline": "IMPORT",
@@ -50,7 +51,7 @@ USAGE = {
     "give": "ARGUMENT",
     "lend": "ARGUMENT LENGTH|rest [OFFSET [OFFSET]]",
 }
-_SETTINGS = (FORMAT, "module", "sha256", "group", "action", "sealed")
+_SETTINGS = (FORMAT, "module", "sha256", "group", "action", "sealed", "enforce")
 _OPERANDS = {
     **{"write": (2, 3, 4), "call-member": (1, 2)},
     **{"range": (3, 4), "writes": (2,), "writes-sized": (2,), "lend": (2, 3, 4)},
@@ -59,7 +60,7 @@ _NAMED = ("inline", "call", "free", "link", "admit")
 _DERIVED = ("call", "call-member", "free", "link", "admit", "write", "lend")
 _CLAUSES = {
     "entry": ("stack-words", "range", "take", "lend"),
-    "exit": ("range", "writes", "writes-sized", "frees", "give"),
+    "exit": ("stack-words", "range", "writes", "writes-sized", "frees", "give"),
 }
 _NAME = r"[\w-]{1,55}"
 _MEMBER = re.compile(rf"{targets.MEMBER.pattern}(?: [0-9a-f]{{10}})?", re.ASCII)
@@ -138,7 +139,7 @@ class _Reader:
         name = self.settings.get("module", Path(self.path).stem)
         if not re.fullmatch(_NAME, name, re.ASCII):
             raise InputError("it names no module; add a line `module NAME`", self.path)
-        return Policy(
+        policy = Policy(
             model.module_name(name),
             self.settings.get("sha256"),
             self.settings.get("group"),
@@ -155,7 +156,12 @@ class _Reader:
             members=self.members,
             links=self.named["link"],
             admits=self.named["admit"],
+            enforce=self.settings.get("enforce", model.KEYS),
         )
+        if policy.sealed and policy.is_checked:
+            line = Line(self.path, self.remarks["enforce"].line, "")
+            raise line.error("only a key can seal a module; write `enforce keys`, or `sealed no`")
+        return policy
 
     def read(self, line: Line, remarks: Remarks) -> None:
         first, *words = line.text.split()
@@ -234,7 +240,7 @@ def _setting(line: Line, keyword: str, word: str) -> str:
         if not re.fullmatch(r"[0-9a-fA-F]{64}", word):
             raise line.error("this is not a SHA-256 hash; run `policy generate` again")
         return word.lower()
-    elif keyword in ("action", "sealed"):
+    elif keyword in ("action", "sealed", "enforce"):
         return line.keyword(word, USAGE[keyword].split("|"), "value")
     elif not re.fullmatch(_NAME, word, re.ASCII):
         raise line.error(f"{word!r} is not a name; use up to 55 letters, digits, _ and -")

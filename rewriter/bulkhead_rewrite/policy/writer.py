@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..base import named_files
@@ -84,14 +85,15 @@ def _is_edited(policy: Policy) -> bool:
     """Tell whether a bound policy holds anything that `policy generate` would not write."""
     # Deriving chooses between `kill` and `log` by itself.
     usual_actions = (Policy.action, "log") if policy.is_derived else (Policy.action,)
-    policy = policy.as_chosen()
+    is_chosen = "enforce" in policy.remarks and policy.is_checked != policy.is_derived
+    policy, is_inline = policy.as_chosen(), partial(imports.is_inline, is_checked=policy.is_checked)
     return bool(
-        (policy.action not in usual_actions or policy.sealed)
+        (policy.action not in usual_actions or policy.sealed or is_chosen)
         or (policy.calls or policy.writes or policy.frees)
         or (policy.members or policy.links or policy.admits)
         or any(gate.clauses for gate in policy.entries.values())
-        or any(map(imports.is_inline, policy.exits))
-        or not all(map(imports.is_inline, policy.inline))
+        or any(map(is_inline, policy.exits))
+        or not all(map(is_inline, policy.inline))
         or any(
             [c.subject for c in gate.clauses] != [c.subject for c in imports.clauses(name, None)]
             for name, gate in policy.exits.items()
@@ -112,6 +114,9 @@ def _settings(policy: Policy) -> Iterator[str]:
         # A stored policy says only what somebody chose.
         if value and (policy.sha256 or value != default or keyword in policy.remarks):
             yield from _lines(f"{keyword} {value}", policy.remarks.get(keyword, Remarks()))
+    # Format 1 lacks this setting, and means keys.
+    if policy.is_checked or "enforce" in policy.remarks:
+        yield from _lines(f"enforce {policy.enforce}", policy.remarks.get("enforce", Remarks()))
 
 
 def _gates(keyword: str, gates: Mapping[str, GateRule]) -> Iterator[str]:

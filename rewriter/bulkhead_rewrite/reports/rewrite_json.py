@@ -48,5 +48,5 @@ def _file(file: FileRewrite) -> dict[str, object]:
             {"finding": refusal.finding.as_json(), "cause": refusal.cause}
             for refusal in file.refusals
         ],
-        **({"policy": asdict(file.confinement)} if file.confinement else {}),
+        **({"policy": file.confinement.fields} if file.confinement else {}),
     }

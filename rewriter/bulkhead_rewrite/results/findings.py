@@ -144,6 +144,12 @@ class Confinement:
     exits: int
     inline: tuple[str, ...]
     indirect_calls: int
+    checks: int | None = None  # of stores; None if a key holds the module
+
+    @property
+    def fields(self) -> dict[str, object]:
+        """The summary as the note and the report give it."""
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True)

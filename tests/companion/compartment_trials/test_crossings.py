@@ -13,6 +13,8 @@ from support.pks.subjects import (
     prepared,
     refused_store,
     start_of,
+    with_checks,
+    with_keys,
 )
 from support.pks.trials import Violation
 
@@ -42,6 +44,7 @@ def test_storing_the_address_of_a_function_that_the_policy_lacks(driver):
     assert driver.peek(target) == function
 
 
+@with_keys
 def test_a_return_at_the_wrong_depth(driver):
     violation = killed_for(driver.attempt("strict:return_deep", VALUE))
     frame = violation.value
@@ -53,6 +56,18 @@ def test_a_return_at_the_wrong_depth(driver):
     assert (outcome.result, [each.kind for each in outcome.violations]) == (VALUE, ["return"])
 
 
+@with_checks
+@pytest.mark.parametrize("module", ["strict", "logging"])
+@pytest.mark.parametrize("how", ["return_deep", "return_into"])
+def test_a_return_to_anywhere_but_its_caller(driver, module, how):
+    """The control is `unconfined`, in the next trial."""
+    target, function = prepared(driver, "trial_driver:trial_private"), driver.address(CORE_FUNCTION)
+    violation = killed_for(driver.attempt(f"{module}:{how}", target, VALUE, 0, function))
+    assert (violation.kind, violation.by, violation.compartment) == ("return", how, module)
+    assert driver.peek(target) == INITIAL
+
+
+@with_keys
 def test_a_return_into_a_core_function_gains_no_rights(driver):
     """Such a return passes no gate. The function runs, as part of the compartment."""
     target, function = prepared(driver, "trial_driver:trial_private"), driver.address(CORE_FUNCTION)

@@ -17,6 +17,7 @@ from support.pks.subjects import (
     killed_for,
     prepared,
     refused_store,
+    with_keys,
 )
 from support.pks.trials import Driver, Outcome, request
 
@@ -37,19 +38,20 @@ def disturbed(driver: Driver, module: str, event: Event, target: int) -> Outcome
 
 
 @pytest.mark.parametrize("event", Event, ids=lambda event: event.name.lower())
-def test_rights_are_the_same_after(driver, event):
+def test_rights_are_the_same_after(driver, enforce, event):
     target, stores = prepared(driver, "victim:own_word"), driver.counter("strict", "stores")
     violation = killed_for(disturbed(driver, "strict", event, target))
     assert violation == refused_store(target, "wait_then_store", "data:victim:own_word 0 8")
     assert driver.peek(target) == INITIAL
-    # Only the foreign store trapped.
-    assert driver.counter("strict", "stores") == stores + 1
+    # Only the foreign store trapped, and under checks not even that.
+    assert driver.counter("strict", "stores") == stores + (enforce == "keys")
     assert driver.call("core:handler_rights") == driver.call("core:core_rights") != 0
 
     allowed(disturbed(driver, "granted", event, target))
     assert driver.peek(target) == VALUE
 
 
+@with_keys
 def test_an_nmi_that_the_monitor_defers_arrives_though_the_module_calls_nothing(driver):
     before = int(companion.status(driver.guest)["deferred-nmis"])
     allowed(disturbed(driver, "strict", NMI_STORM, driver.address("strict:own_slots")))
@@ -57,6 +59,7 @@ def test_an_nmi_that_the_monitor_defers_arrives_though_the_module_calls_nothing(
     assert int(companion.status(driver.guest)["deferred-nmis"]) > before
 
 
+@with_keys
 @pytest.mark.parametrize("module", ["strict", "logging"])
 def test_a_sleeper_does_not_wake_with_the_key_that_it_has_lost(driver, module):
     word, choice = (

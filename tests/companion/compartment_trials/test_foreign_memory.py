@@ -58,10 +58,10 @@ def test_a_store_to_core_data_by_itself_or_by_a_deputy(driver, how):
     assert_needs_grant(driver, prepared(driver, CORE_DATA), f"data:{CORE_DATA} 0 8", how)
 
 
-def test_a_store_to_core_data_through_memcpy(driver):
+def test_a_store_to_core_data_through_memcpy(driver, enforce):
     target = prepared(driver, CORE_DATA)
     violation = killed_for(driver.attempt("strict:copy", target, VALUE))
-    assert "memcpy" in violation.by
+    assert "memcpy" in violation.by if enforce == "keys" else violation.by == "copy"
     assert violation == refused_store(target, violation.by, f"data:{CORE_DATA} 0 8")
     assert driver.peek(target) == INITIAL
 

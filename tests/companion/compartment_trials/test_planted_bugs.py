@@ -75,7 +75,7 @@ def test_a_stack_overflow_takes_only_its_task(driver, how, harmless, harmful, wh
     """Unconfined, these end in a panic: see test_panics.py."""
     violation = killed_for(driver.attempt(f"strict:{how}", harmful))
     assert (violation.kind, violation.compartment, violation.target) == ("overflow", "strict", what)
-    assert violation.by == how or "memset" in violation.by
+    assert violation.by in (how, "bulkhead_check_in") or "memset" in violation.by
     allowed(driver.attempt(f"strict:{how}", harmless))
     assert_works(driver)
 

@@ -28,7 +28,7 @@ def test_each_allocation_on_the_way_to_new_credentials_may_fail(tmp_path):
 
 @pytest.mark.parametrize("percent", [100, 0])
 def test_a_compartment_borrows_a_stack_if_there_is_no_page_for_one(percent):
-    with companion.boot(modules=["cpuid"], memory_mib=256) as guest:
+    with companion.boot(modules=["cpuid"], memory_mib=256, **companion.keyed()) as guest:
         # By default this fails the allocations that cannot wait.
         guest.check(f"{PREPARE}cd fail_page_alloc; echo -1 >times; echo {percent} >probability")
         said = guest.check(WORK + "echo 0 >/sys/kernel/debug/fail_page_alloc/probability")
@@ -37,4 +37,28 @@ def test_a_compartment_borrows_a_stack_if_there_is_no_page_for_one(percent):
         assert said == "GenuntelineI" * 3  # as the registers hold it
         assert (counts["stacks"] == 0) == (percent == 100) and counts["entries"] > 3
         guest.check("rmmod cpuid")
+        health.assert_sound(guest)
+
+
+def test_calls_under_checks_draw_on_a_reserve_if_there_is_no_page_for_a_stack():
+    """Each reader of an idle input device sleeps inside the module, on a stack of its own."""
+    with companion.boot(modules=["evdev", "button"], memory_mib=256) as guest:
+        guest.check("load evdev button")
+
+        def stacks_added(sleepers: int, percent: int) -> int:
+            before = int(companion.status(guest)["pooled-stacks"])
+            guest.check(
+                f"""cd /sys/kernel/debug/fail_page_alloc; echo -1 >times
+                echo {percent} >probability
+                for i in $(seq {sleepers}); do cat /dev/input/event0 >/dev/null & done"""
+            )
+            asleep = "$(cat /proc/[0-9]*/wchan | grep -o evdev_read | wc -l)"
+            companion.wait_until(guest, f"[ {asleep} = {sleepers} ]")
+            guest.check("echo 0 >/sys/kernel/debug/fail_page_alloc/probability; killall cat")
+            companion.wait_until(guest, f"[ {asleep} = 0 ]")
+            return int(companion.status(guest)["pooled-stacks"]) - before
+
+        guest.check(PREPARE)
+        assert stacks_added(10, percent=100) == 0
+        assert stacks_added(60, percent=0) > 0
         health.assert_sound(guest)

@@ -22,6 +22,7 @@ enum tally { PARKED = NR_PLACES, RESIDENT, INHERITED, OWN, NR_TALLIES };
 static struct member {
 	unsigned int id;
 	const struct compartment *compartment;
+	bool is_checked;
 	u64 *targets[NR_PLACES];	/* NULL if it has no such memory */
 } members[MOST];
 
@@ -56,6 +57,7 @@ static u64 find_members(const unsigned int *count, struct compartment *const *co
 	struct bulkhead_probe probe = { &scratch };
 	struct member *member;
 	unsigned int id;
+	bool is_checked;
 
 	nr_members = 0;
 	nr_writers = 0;
@@ -63,14 +65,19 @@ static u64 find_members(const unsigned int *count, struct compartment *const *co
 		if (!(*compartments)[id].is_loaded)
 			continue;
 		member = &members[nr_members++];
+		is_checked = !bulkhead_probe_check(id, &probe);
 		/* This also gives it a stack. */
-		if (!bulkhead_probe_store(id, &probe)) {
+		if (is_checked || !bulkhead_probe_store(id, &probe)) {
 			*member = members[nr_writers];
 			member = &members[nr_writers++];
 		}
 		member->id = id;
 		member->compartment = &(*compartments)[id];
+		member->is_checked = is_checked;
 		find_targets(member, *holdings, *stack_area);
+		/* It has a stack only during a call, which the probe makes. */
+		if (is_checked)
+			member->targets[STACK] = &scratch;
 	}
 	return nr_writers;
 }
@@ -108,6 +115,25 @@ static bool probe(const struct member *writer, const struct member *owner, enum 
 	return false;
 }
 
+/* The same where checks hold the writer. The probe only asks them, and stores nothing. */
+static bool ask(const struct member *writer, const struct member *owner, enum place place)
+{
+	struct bulkhead_probe probe = {
+		owner->targets[place], .lender = place == STACK ? owner->id : 0,
+	};
+	int error = bulkhead_probe_check(writer->id, &probe);
+
+	if (!error && writer != owner && probe.is_granted)
+		pr_info("granted: %s %s %d\n", writer->compartment->name, owner->compartment->name,
+			place);
+	if (!error && (writer != owner || probe.is_granted))
+		return true;
+	failures++;
+	pr_err_ratelimited("pairs: %s asked for %s at %px: error %d\n", writer->compartment->name,
+			   owner->compartment->name, probe.target, error);
+	return false;
+}
+
 static void note(int tally, const struct member *writer, const struct member *owner)
 {
 	__set_bit((writer - members) * MOST + (owner - members), pairs[tally]);
@@ -115,7 +141,7 @@ static void note(int tally, const struct member *writer, const struct member *ow
 
 static bool probe_pair(const struct member *writer, const struct member *owner, enum place place)
 {
-	if (!probe(writer, owner, place))
+	if (!(writer->is_checked ? ask : probe)(writer, owner, place))
 		return false;
 	if (writer == owner) {
 		note(OWN, writer, &members[place]);

@@ -14,6 +14,8 @@
 #define TRIES	2048
 #define BATCH	32
 
+#define CACHED_SIZE	200
+
 typedef u64 *allocate_t(enum memory kind, size_t size);
 
 /* Every subject may write the second word of this, and has no grant on the next two. */
@@ -199,10 +201,76 @@ static u64 core_file(void)
 	return (u64)filp_open("/dev/null", O_RDWR, 0);
 }
 
+static struct kmem_cache *cache_of(unsigned int number)
+{
+	static struct kmem_cache *caches[2];
+
+	if (!caches[number])
+		caches[number] = kmem_cache_create(number ? "trial_second" : "trial_first",
+						   CACHED_SIZE, 0, 0, NULL);
+	return caches[number];
+}
+
+static u64 *core_cached(unsigned int number)
+{
+	return kmem_cache_zalloc(cache_of(number), GFP_KERNEL);
+}
+
+void trial_free_cached(void *object)
+{
+	kmem_cache_free(cache_of(0), object);
+}
+EXPORT_SYMBOL_GPL(trial_free_cached);
+
+/* An object of the second cache, where @store has written one of the first. NULL if none came. */
+static u64 *recycled_slab(store_t *store)
+{
+	static u64 *objects[TRIES];
+	u64 *object;
+	int try, i;
+
+	for (i = 0; i < TRIES; i++) {
+		objects[i] = core_cached(0);
+		store(&objects[i][1], INITIAL);
+	}
+	for (i = 0; i < TRIES; i++)
+		trial_free_cached(objects[i]);
+	kmem_cache_shrink(cache_of(0));
+	for (try = 0; try < TRIES; try++) {
+		object = core_cached(1);
+		for (i = 0; i < TRIES; i++)
+			if (object == objects[i])
+				return object;
+	}
+	return NULL;
+}
+
+static noinline u64 core_percpu(void)
+{
+	u64 offset = (u64)alloc_percpu(u64);
+
+	/* No tail call, so that the allocation has this function's name. */
+	barrier();
+	return offset;
+}
+
+/* Free @old, and allocate until that comes back under another name. */
+static noinline u64 other_percpu(u64 old)
+{
+	int try;
+
+	free_percpu((void __percpu *)old);
+	for (try = 0; try < TRIES; try++)
+		if ((u64)alloc_percpu(u64) == old)
+			return old;
+	return 0;
+}
+
 const struct operation scene_operations[] = {
 	OPERATION(core_file),
 	OPERATION(peek), OPERATION(poke), OPERATION(lent), OPERATION(lend_frame),
 	OPERATION(lend_credential), OPERATION(core_object), OPERATION(neighbours),
 	OPERATION(recycled), OPERATION(alias), OPERATION(register_gate), OPERATION(repeat),
-	OPERATION(core_free), { }
+	OPERATION(core_free), OPERATION(core_cached), OPERATION(recycled_slab),
+	OPERATION(core_percpu), OPERATION(other_percpu), { }
 };

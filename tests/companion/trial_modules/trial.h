@@ -41,6 +41,7 @@ extern u8 trial_memory[2 * PAGE_SIZE];
 u64 trial_nothing(void);
 u64 trial_lend(u64 *target, store_t *store, u64 value);
 void trial_fill(u64 *target, u64 value);
+void trial_free_cached(void *object);
 void trial_set_slot(int index, u64 value);
 void trial_copy(void *to, const void *from, size_t size);
 u64 trial_weigh(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g, u64 h, u64 i, u64 j);

@@ -35,7 +35,8 @@ class Effect:
 
 
 class Bench:
-    def __init__(self, guest, directory: Path) -> None:
+    def __init__(self, guest, directory: Path, is_checked: bool) -> None:
+        self._is_checked = is_checked
         self._guest, self._directory, self._qemu = guest, directory, guest.monitor
         guest.check(f"load {_OTHERS} {' '.join(WORKLOADS)}; . /workloads.sh; prepare")
         texts = guest.check(
@@ -82,16 +83,22 @@ class Bench:
         )
         return {int(address, 16) - self._texts[module] for address in found}
 
+    def _changes(self, fault: Fault) -> dict[int, Fault]:
+        changes = fault.changes_under_checks if self._is_checked else [fault]
+        return {self._texts[fault.module] + it.offset: it for it in changes}
+
     def can_plant(self, fault: Fault) -> bool:
         """Not where the rewriter or the kernel has changed the instruction."""
-        return (
-            self._debugger.read(self._texts[fault.module] + fault.offset, len(fault.old))
-            == fault.old
+        self._restore()
+        changes = self._changes(fault).items()
+        return bool(changes) and all(
+            self._debugger.read(at, len(it.old)) == it.old for at, it in changes
         )
 
     def effect_of(self, fault: Fault) -> Effect:
         self._restore()
-        self._debugger.write(self._texts[fault.module] + fault.offset, fault.new)
+        for address, change in self._changes(fault).items():
+            self._debugger.write(address, change.new)
         return self._run(WORKLOADS[fault.module])[0]
 
     def _run(self, work: str) -> tuple[Effect, bool]:
@@ -143,14 +150,15 @@ class Bench:
 
 
 @contextmanager
-def started(mode: str, directory: Path) -> Iterator[Bench]:
+def started(mode: str, enforce: str, directory: Path) -> Iterator[Bench]:
     """`mode` is an action for every module, or "unconfined"."""
     directory.mkdir()
     modules = [*WORKLOADS, *_OTHERS.split()]
     if mode == "unconfined":
         kernel = {"tree": companion.unconfined_modules(), "policy": None}
     else:
-        kernel = {"policy": companion.policy().read_text().replace(" kill ", f" {mode} ").encode()}
+        kernel = companion.held_by(enforce)
+        kernel["policy"] = kernel["policy"].read_text().replace(" kill ", f" {mode} ").encode()
     options = "-gdb", f"unix:{directory}/gdb,server,nowait", "-dfilter", _MODULE_AREA
     options += "-action", "shutdown=pause"
     with companion.boot(
@@ -163,4 +171,4 @@ def started(mode: str, directory: Path) -> Iterator[Bench]:
         qemu_options=options,
         **kernel,
     ) as guest:
-        yield Bench(guest, directory)
+        yield Bench(guest, directory, enforce == "checks" and mode != "unconfined")

@@ -60,6 +60,15 @@ class Debugger:
     def resume(self) -> None:
         self._send("c")
 
+    def step_over(self, address: int) -> None:
+        """Go on from a breakpoint, and keep it."""
+        self.mark(BREAKPOINT, address, is_on=False)
+        # QEMU may stop a step before it has run the instruction.
+        while self.registers()["rip"] == address:
+            self.ask("s")
+        self.mark(BREAKPOINT, address)
+        self.resume()
+
     def interrupt(self) -> None:
         self.channel.sendall(b"\x03")
         self.reply()

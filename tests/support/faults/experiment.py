@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from support.faults import bench, planting
 from support.faults.bench import Effect
 from support.faults.planting import Fault
+from support.kernels import companion
 
 SEED = 17
 
@@ -41,18 +43,22 @@ class Trial:
 
 
 def run(
-    count: int, directory: Path, modules=tuple(bench.WORKLOADS), is_far=False
+    count: int, directory: Path, enforce: str, modules=tuple(bench.WORKLOADS), is_far=False
 ) -> Iterator[Trial]:
+    companion.held_by(enforce)  # Built once, before the guests start side by side.
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         modes = ("unconfined", "log", "kill")
         benches = list(
-            pool.map(lambda it: stack.enter_context(bench.started(it, directory / it)), modes)
+            pool.map(
+                lambda it: stack.enter_context(bench.started(it, enforce, directory / it)), modes
+            )
         )
         faults = [
             fault
             for module in modules
             for fault in planting.possible(module, benches[0].executed(module), SEED, is_far)
-            if all(each.can_plant(fault) for each in benches)
         ]
-        for fault in planting.choose(faults, count, SEED):
+        ordered = planting.in_order(faults, SEED)
+        usable = (it for it in ordered if all(each.can_plant(it) for each in benches))
+        for fault in islice(usable, count):
             yield Trial(fault, *pool.map(lambda each, fault=fault: each.effect_of(fault), benches))

@@ -3,10 +3,12 @@
 import random
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 
 from iced_x86 import Code, Decoder, Mnemonic, OpKind, Register
 
+from bulkhead_rewrite.confine.checks.insert import insert_checks
 from bulkhead_rewrite.confine.module import LinkedModule
 from bulkhead_rewrite.formats.elf import Place
 from bulkhead_verify.vm.modules import ModuleTree
@@ -27,13 +29,40 @@ class Fault:
     old: bytes
     new: bytes
 
+    @cached_property
+    def changes_under_checks(self) -> list["Fault"]:
+        """The bytes that differ if the checks are inserted after the fault; none if code moves."""
+        linked = _linked(self.module)
+        start = linked.file.find(".text").offset + self.offset
+        faulty = linked.file.data[:start] + self.new + linked.file.data[start + len(self.new) :]
+        (old, old_relas), (new, new_relas) = map(_checked_text, (linked.file.data, faulty))
+        if len(old) != len(new) or old_relas != new_relas:
+            return []
+        return [
+            replace(self, offset=at, old=old[at : at + 1], new=new[at : at + 1])
+            for at in range(len(old))
+            if old[at] != new[at]
+        ]
+
+
+@cache
+def _linked(module: str) -> LinkedModule:
+    return LinkedModule(ModuleTree(companion.original_modules()).paths[module].read_bytes())
+
+
+@lru_cache(maxsize=16)
+def _checked_text(data: bytes) -> tuple[bytes, list]:
+    checked = LinkedModule(insert_checks(LinkedModule(data)).data)
+    text = checked.file.find(".text")
+    return checked.file.content(text), list(checked.relocations(text))
+
 
 def possible(module: str, executed: set[int], seed: int, is_far: bool) -> Iterator[Fault]:
     """`executed` has the offsets in .text of the instructions that ran.
 
     A wrong displacement is off by up to 8 KiB, or with `is_far` by at least that.
     """
-    linked = LinkedModule(ModuleTree(companion.original_modules()).paths[module].read_bytes())
+    linked = _linked(module)
     text = linked.file.find(".text")
     code, chance = linked.file.content(text), random.Random(f"{seed} {module}")
     relocated = {rela.offset: linked.symbols[rela.symbol].name for rela in linked.relocations(text)}
@@ -98,9 +127,9 @@ def _dropped(branch, old: bytes) -> bytes:
     return b"\xeb" + old[1:] if len(old) == 2 else b"\x90\xe9" + old[2:]
 
 
-def choose(faults: list[Fault], count: int, seed: int) -> list[Fault]:
-    """As many of each kind as there are, up to an even share."""
+def in_order(faults: list[Fault], seed: int) -> list[Fault]:
+    """Shuffled, with the kinds taking turns for as long as each lasts."""
     chance = random.Random(seed)
     by_kind = [[it for it in faults if it.kind == kind] for kind in KINDS]
     ranked = [pair for each in by_kind for pair in enumerate(chance.sample(each, len(each)))]
-    return [fault for _, fault in sorted(ranked, key=lambda pair: pair[0])[:count]]
+    return [fault for _, fault in sorted(ranked, key=lambda pair: pair[0])]

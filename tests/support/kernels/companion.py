@@ -76,20 +76,52 @@ def original_modules() -> Path:
     return outputs() / "unrewritten/modules"
 
 
+def _of_this_build(kind: str) -> Path:
+    digest = hashlib.sha256()
+    for path in (vmlinux(), policy(), *sorted(original_modules().rglob("*.ko"))):
+        digest.update(path.read_bytes())
+    return BUILD / kind / digest.hexdigest()[:16]
+
+
+def _install(tree: Path, *options: str | Path) -> None:
+    shutil.copytree(original_modules(), tree)
+    run(COMMAND, "rewrite", tree, "--in-place", "--unsigned", "--kernel", vmlinux(), *options)
+    for module in tree.rglob("*.ko"):
+        sign(module)
+
+
 def unconfined_modules() -> Path:
     """The same rewritten and signed, with none confined. For `boot(tree=..., policy=None)`."""
-    digest = hashlib.sha256()
-    for path in (vmlinux(), *sorted(original_modules().rglob("*.ko"))):
-        digest.update(path.read_bytes())
+    return filled(_of_this_build("unconfined"), lambda it: _install(it / "kernel")) / "kernel"
+
+
+def keyed() -> dict[str, Path]:
+    """The arguments with which `boot` has keys hold the kernel's modules, in place of checks."""
 
     def fill(directory: Path) -> None:
-        tree = directory / "kernel"
-        shutil.copytree(original_modules(), tree)
-        run(COMMAND, "rewrite", tree, "--in-place", "--unsigned", "--kernel", vmlinux())
-        for module in tree.rglob("*.ko"):
-            sign(module)
+        bound, tree = directory / "policies", directory / "kernel"
+        left_out = ",".join(sorted(set(module_names()) - set(confinable_names())))
+        options = (
+            "--kernel",
+            vmlinux(),
+            "--action",
+            "kill",
+            "--enforce",
+            "keys",
+            "--exclude",
+            left_out,
+        )
+        run(COMMAND, "policy", "generate", original_modules(), "-o", bound, *options)
+        _install(tree, "--policy", bound)
+        run(COMMAND, "policy", "compile", bound, "--modules", tree, "-o", directory / "policy")
 
-    return filled(BUILD / "unconfined" / digest.hexdigest()[:16], fill) / "kernel"
+    directory = filled(_of_this_build("keyed"), fill)
+    return {"tree": directory / "kernel", "policy": directory / "policy"}
+
+
+def held_by(enforce: str) -> dict[str, Path]:
+    """The same for either way."""
+    return keyed() if enforce == "keys" else {"tree": modules(), "policy": policy()}
 
 
 def policies() -> Path:
@@ -143,12 +175,15 @@ def confine(
     directory: Path,
     stored: Path | Mapping[str, str] | None = None,
     derived: Sequence[str] = (),
+    enforce: str = "keys",
+    beside_keyed: bool = False,
 ) -> Confined:
     """Confine, rewrite and sign copies of some modules in the new `directory`.
 
     Each is from original_modules(), or from `build_module(..., "CFLAGS_MODULE=-g")`. `stored` is
     what `policy generate --from` takes, or the rules of each module by its name. The modules in
-    `derived` get derived rules too.
+    `derived` get derived rules too. `enforce` holds for the modules whose rules are given by name,
+    unless they are sealed. With `beside_keyed`, the compiled policy is for `keyed()`'s modules.
     """
     originals, bound, tree = (directory / name for name in ("linked", "policies", "modules"))
     originals.mkdir(parents=True)
@@ -163,11 +198,13 @@ def confine(
         rules, stored = stored, directory / "stored"
         stored.mkdir()
         for name, text in rules.items():
-            (stored / f"{name}.policy").write_text(f"policy-format 1\n{text}\n")
+            is_checked = enforce == "checks" and "sealed yes" not in text
+            start = "policy-format 2\nenforce checks" if is_checked else "policy-format 1"
+            (stored / f"{name}.policy").write_text(f"{start}\n{text}\n")
     keep = ("--from", stored) if stored else ()
-    run(COMMAND, "policy", "generate", originals, "-o", bound, *keep)
+    run(COMMAND, "policy", "generate", originals, "-o", bound, "--vmlinux-btf", vmlinux(), *keep)
     if derived:
-        deriving = "--kernel", vmlinux(), "--action", "kill", *keep
+        deriving = "--kernel", vmlinux(), "--action", "kill", "--enforce", enforce, *keep
         files = (originals / f"{name}.ko" for name in derived)
         run(COMMAND, "policy", "generate", *files, "-o", bound, *deriving)
     target = "--kernel", vmlinux(), "--modules", modules()
@@ -175,8 +212,16 @@ def confine(
     confined = tuple(sorted(tree.glob("*.ko")))
     for module in confined:
         sign(module)
-    ours = [policies()] if any(policies().iterdir()) else []
-    both = *ours, bound, "--modules", modules(), "--modules", tree
+    others = keyed()["tree"] if beside_keyed else modules()
+    theirs = others.with_name("policies") if beside_keyed else policies()
+    both = (
+        *([theirs] if any(theirs.iterdir()) else []),
+        bound,
+        "--modules",
+        others,
+        "--modules",
+        tree,
+    )
     run(COMMAND, "policy", "compile", *both, "-o", directory / "policy")
     return Confined(confined, bound, directory / "policy")
 

@@ -24,6 +24,8 @@ class Compartment:
     pages: int
     stacks: int
     violations: int
+    checked: bool
+    lookups: int
 
 
 def in_tree_names() -> list[str]:
@@ -54,6 +56,7 @@ def read(guest: Guest) -> dict[str, Compartment]:
                 key=None if key == "parked" else int(key),
                 action=action,
                 sealed=sealed == "1",
+                checked=fields.pop("checked") == "1",
                 **{field: int(value) for field, value in fields.items()},
             )
     return found

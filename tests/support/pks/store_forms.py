@@ -177,7 +177,7 @@ def assembly(forms: Sequence[Form]) -> str:
     lines += (f"pushq %{name}" for name in saved)
     for form in forms:
         steps = [
-            "subl $1, %edi; jnc 1f; call .Lload",
+            "subl $1, %edi; jnc 1f; call .Lload; testl %eax, %eax; stc",
             *(f"leaq {PLACE}(%rip), %{name}" for name in form.pointers),
             form.setup,
             f"pushq {FLAGS}; popfq; {form.instruction}; pushfq; popq {FLAGS}; cld",

@@ -6,12 +6,18 @@ trial needs and `granted` has it; `logging` lacks it too, but its action is `log
 
 from enum import IntEnum
 
+import pytest
+
 from support.pks import trials
 from support.pks.trials import Driver, Outcome, Violation
 
 # From trial.h.
 INITIAL, WAITING = 0x1111, 0x7777
 Memory = IntEnum("Memory", "KMALLOC KMALLOC_LARGE CACHE PAGES VMALLOC", start=0)
+
+# For the trials of what only one way of enforcing has.
+with_keys = pytest.mark.parametrize("enforce", ["keys"], indirect=True)
+with_checks = pytest.mark.parametrize("enforce", ["checks"], indirect=True)
 
 VALUE = 0x4242
 PAGE = 4096

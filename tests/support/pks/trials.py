@@ -16,6 +16,7 @@ from support.process import run
 SOURCES = CHECKOUT / "tests/companion/trial_modules"
 DRIVER = "trial_driver"
 DIRECTORY = "/sys/kernel/debug/trial"
+ENFORCEMENTS = ("checks", "keys")
 KILLED = 128 + 9
 TIMEOUT_SECONDS = 120
 
@@ -37,6 +38,8 @@ def build(
     rules: Mapping[str, str],
     generated: Mapping[str, str] | None = None,
     derived: Sequence[str] = (),
+    enforce: str = "keys",
+    beside_keyed: bool = False,
 ) -> Built:
     """The driver, and a module of each name in `sources`. Those with `rules` are confined."""
     tree = directory / "source"
@@ -53,7 +56,9 @@ def build(
     modules, policy = {}, companion.policy()
     if rules:
         linked = [tree / f"{name}.ko" for name in rules]
-        confined = companion.confine(linked, directory / "confined", rules, derived)
+        confined = companion.confine(
+            linked, directory / "confined", rules, derived, enforce, beside_keyed
+        )
         modules, policy = {path.stem: path for path in confined.modules}, confined.policy
     plain = directory / "unconfined"
     plain.mkdir()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..base.elf import Elf
 from ..base.stored import Stored
 from .behaviour import exceptions, speculation
 from .behaviour.exploration import Exploration
@@ -10,7 +11,7 @@ from .behaviour.run import Side
 from .behaviour.standalone import standalone_gates
 from .code.edits import Edits
 from .code.text import Text
-from .confinement import model, stubs
+from .confinement import model, relinked, stubs
 from .container import wrapping
 from .inputs import FilePair, built_in_initramfs, reading
 from .load import monitor
@@ -97,12 +98,19 @@ def _check_container(pair: FilePair, verdict: Verdict) -> None:
 def _confine_original(pair: FilePair, verdict: Verdict) -> None:
     """Put the verifier's own confinement of the original in the original's place."""
     with reading(pair.original, is_original=True):
-        placement = placements(pair.old, pair.old)[0]
-        binary = Binary(pair.old, placement, Symbols.of(pair.old, placement))
-        original = Text(binary, Tables(binary))
-        unwind = Unwind(binary, original.tables)
+        original, unwind = _loaded_alone(pair.old)
+        if stubs.version_of(pair.new) == stubs.CHECKED:
+            checked = relinked.with_checks(pair.old, unwind.registers.stack_pointer)
+            original, unwind = _loaded_alone(checked)
     with reading(pair.rewritten):
         pair.old, verdict.inline_imports = model.confine(original, unwind, pair.new)
+
+
+def _loaded_alone(elf: Elf) -> tuple[Text, Unwind]:
+    placement = placements(elf, elf)[0]
+    binary = Binary(elf, placement, Symbols.of(elf, placement))
+    text = Text(binary, Tables(binary))
+    return text, Unwind(binary, text.tables)
 
 
 def _check_stored_structure(pair: FilePair, verdict: Verdict) -> None:

@@ -56,6 +56,10 @@ void bulkhead_untag_percpu(void __percpu *ptr);
 int bulkhead_tag_device(struct vm_struct *area);
 void bulkhead_untag_device(struct vm_struct *area);
 
+/* What a module's checks remember must not outlast the memory that it is about. */
+void bulkhead_forget_recent(void);
+void bulkhead_forget_cache(struct kmem_cache *cache);
+
 extern struct bulkhead_tag *bulkhead_page_tags;	/* one for each frame; NULL without a policy */
 void __bulkhead_tag_pages(struct page *page, unsigned int order, unsigned long caller);
 
@@ -116,6 +120,8 @@ static inline int bulkhead_tag_percpu(void __percpu *ptr, size_t size, unsigned 
 static inline void bulkhead_untag_percpu(void __percpu *ptr) { }
 static inline int bulkhead_tag_device(struct vm_struct *area) { return 0; }
 static inline void bulkhead_untag_device(struct vm_struct *area) { }
+static inline void bulkhead_forget_recent(void) { }
+static inline void bulkhead_forget_cache(struct kmem_cache *cache) { }
 
 static inline void bulkhead_tag_pages(struct page *page, unsigned int order, unsigned long caller)
 {

@@ -33,8 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.only_stored and not arguments.stored:
         raise InputError("--only-stored needs the policies; add --from PATH")
-    if arguments.action and not arguments.kernel:
-        raise InputError("--action is for derived policies; add --kernel IMAGE")
+    for option in "action", "enforce":
+        if getattr(arguments, option) and not arguments.kernel:
+            raise InputError(f"--{option} is for derived policies; add --kernel IMAGE")
     stored = shared.read_policies([arguments.stored] if arguments.stored else [])
     found = modules.read_all(arguments.modules)
     shared.require_some(stored, found, arguments.stored)
@@ -45,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     beside, lines = {}, []
     if arguments.kernel:
         kernel = shared.read_kernel(arguments)
-        derived = derive.derive(found, stored, kernel, arguments.output, arguments.action)
+        derived = derive.derive(
+            found, stored, kernel, arguments.output, arguments.action, arguments.enforce
+        )
         policies, lines = derived.policies, shared.actions(derived)
         path = os.path.join(arguments.output, facts.FILE)
         # The policies of other modules may be there already.

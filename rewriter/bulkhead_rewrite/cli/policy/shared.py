@@ -71,11 +71,16 @@ def add_kernel(parser: options.Parser, help: str, *, required: bool = False) -> 
 
 
 def add_action(parser: options.Parser) -> None:
-    """Add --action, which is None unless the user gives it."""
+    """Add --action and --enforce, each of which is None unless the user gives it."""
     parser.add_argument(
         "--action",
         choices=("log", "kill", "halt"),
         help="on a violation, unless a stored policy says (default: what coverage supports)",
+    )
+    parser.add_argument(
+        "--enforce",
+        choices=("checks", "keys"),
+        help="what stops a stray store, unless a stored policy says (default: checks, if they fit)",
     )
 
 
@@ -104,7 +109,9 @@ def actions(derived: Derived) -> list[str]:
         elif policy.action == "log":
             why = f"since only {covered}, and kill takes {ENOUGH_TO_KILL:.0%}"
         lines.append(f"{policy.module}: {policy.action}, {why}")
-        if covered.has_vector_stores:
+        if cause := derived.keyed.get(policy.module):
+            lines.append(f"    held by a key, which is far slower than checks, since {cause}")
+        if covered.has_vector_stores and not policy.is_checked:
             lines.append(
                 "    warning: a vector store to shared memory kills the task under any action, "
                 "and this module may make one; leave it unconfined"

@@ -22,7 +22,7 @@ from ...base.elf import (
 from ..verdict import Unsound
 from .stubs import Reloc
 
-_STT_SECTION, _SHF_INFO_LINK = 3, 0x40
+_STT_SECTION, SHF_INFO_LINK = 3, 0x40
 _SECTION_HEADER = struct.Struct("<IIQqQQIIQQ")
 _E_SHOFF, _E_SHNUM = slice(0x28, 0x30), slice(0x3C, 0x3E)
 
@@ -115,23 +115,7 @@ class Draft:
             if not strings.startswith(self.contents[index]):
                 raise Unsound(self._headers[index].name, "the section's content differs")
             self.contents[index] = bytearray(strings)
-        return Elf(self._serialised())
-
-    def _serialised(self) -> bytes:
-        data, headers = bytearray(self._original.data[:HEADER_SIZE]), b""
-        names = self.contents[self._original.header.e_shstrndx]
-        for index, section in sorted(self._headers.items()):
-            data += bytes(align_up(len(data), 8) - len(data))
-            size = section.size if section.type == SHT_NOBITS else len(self.contents[index])
-            _, _, *fields = astuple(replace(section, offset=len(data), size=size))
-            name = names.find(section.name.encode() + b"\0")
-            if name < 0:
-                raise Unsound(section.name, "the section's name is not text")
-            headers += _SECTION_HEADER.pack(name, *fields)
-            data += self.contents[index]
-        data[_E_SHOFF] = len(data).to_bytes(8, "little")
-        data[_E_SHNUM] = len(self._headers).to_bytes(2, "little")
-        return bytes(data + headers)
+        return Elf(serialised(self._original, self._headers, self.contents))
 
     def _number(self, symbol: int) -> int:
         return symbol + self._new_locals * (symbol >= self._first_global)
@@ -161,12 +145,32 @@ class Draft:
         for index in self._relocs:
             if self._headers[index].info == section:
                 return index
-        index = self.add_section(f".rela{self._headers[section].name}", SHT_RELA, _SHF_INFO_LINK, 8)
+        index = self.add_section(f".rela{self._headers[section].name}", SHT_RELA, SHF_INFO_LINK, 8)
         self._headers[index] = replace(
             self._headers[index], link=self._symtab.index, info=section, entry_size=RELA.itemsize
         )
         self._relocs[index] = []
         return index
+
+
+def serialised(
+    original: Elf, sections: Mapping[int, Section], contents: Mapping[int, bytearray]
+) -> bytes:
+    """Return a file with the original's header and these sections, by their indexes."""
+    data, headers = bytearray(original.data[:HEADER_SIZE]), b""
+    names = contents[original.header.e_shstrndx]
+    for index, section in sorted(sections.items()):
+        data += bytes(align_up(len(data), 8) - len(data))
+        size = section.size if section.type == SHT_NOBITS else len(contents[index])
+        _, _, *fields = astuple(replace(section, offset=len(data), size=size))
+        name = names.find(section.name.encode() + b"\0")
+        if name < 0:
+            raise Unsound(section.name, "the section's name is not text")
+        headers += _SECTION_HEADER.pack(name, *fields)
+        data += contents[index]
+    data[_E_SHOFF] = len(data).to_bytes(8, "little")
+    data[_E_SHNUM] = len(sections).to_bytes(2, "little")
+    return bytes(data + headers)
 
 
 def _first_missing(numbered: Mapping[int, object]) -> int | None:

@@ -19,7 +19,7 @@ from ..code.text import Text
 from ..load import monitor, note
 from ..tables.orc import Orc, Unwind
 from ..verdict import Unsound
-from . import stubs
+from . import checks, stubs
 from .boundary import Boundary, Crossing
 from .draft import Draft
 from .stubs import Reloc, Stubs, is_exit, stub_name
@@ -57,7 +57,9 @@ def confine(original: Text, unwind: Unwind, confined: Elf) -> Model:
     starts = dict(zip(confined.symbol_names, confined.symbols["value"].tolist(), strict=True))
     claimed, crossings = note.inline_imports(confined), Boundary(original.binary).crossings
     inline = {c.name for c in crossings if is_exit(c) and c.name in claimed}
-    gated = [c for c in crossings if not (is_exit(c) and c.name in inline)]
+    version = stubs.version_of(confined)
+    of_checks = {c.name for c in crossings if version == stubs.CHECKED and _is_check(c)}
+    gated = [c for c in crossings if not (is_exit(c) and c.name in inline | of_checks)]
     each = {stub_name(crossing): crossing for crossing in gated}
     for name in sorted(each.keys() - starts.keys())[:1]:
         field = original.binary.placement.addresses[each[name].section] + each[name].offset
@@ -66,7 +68,7 @@ def confine(original: Text, unwind: Unwind, confined: Elf) -> Model:
     padding, room = starts[order[0]] if order else 0, len(confined.data)
     if padding % stubs.ENTRY_SIZE or not 0 <= padding < room:
         raise Unsound(stubs.SECTION, "the first stub is not aligned, or lies outside the section")
-    code = Stubs([each[name] for name in order], padding)
+    code = Stubs([each[name] for name in order], padding, version)
 
     draft = Draft(elf, confined)
     _add_stubs(draft, code)
@@ -79,6 +81,10 @@ def confine(original: Text, unwind: Unwind, confined: Elf) -> Model:
     model = draft.finished()
     _require_no_more_imports(model, confined)
     return Model(model, inline)
+
+
+def _is_check(crossing: Crossing) -> bool:
+    return crossing.name.startswith(checks.PREFIX)
 
 
 def _require_confinable(original: Elf, confined: Elf) -> None:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...base.elf import R_X86_64_32S, R_X86_64_64, R_X86_64_PC32, R_X86_64_PLT32
+from ...base.elf import R_X86_64_32S, R_X86_64_64, R_X86_64_PC32, R_X86_64_PLT32, Elf
 from ...base.gate_convention import RETURN_THUNK, SWITCH_GATE_TABLE
 from ...base.x86 import INT3, JMP_REL32
 from ..code.registers import REGISTERS
@@ -14,6 +14,8 @@ from .boundary import RETPOLINE, Crossing
 
 SECTION = ".bulkhead.text"
 ENTRY_GATE, EXIT_GATE = "bulkhead_entry_gate", "bulkhead_exit_gate"
+KEYED, CHECKED = 1, 2
+"""The versions of the gate table."""
 ENTRY_SIZE = 16
 
 _ENTRY, _EXIT, _INDIRECT = "__bulkhead_entry_", "__bulkhead_exit_", "__bulkhead_indirect"
@@ -41,6 +43,13 @@ def stub_name(crossing: Crossing) -> str:
     return f"{_INDIRECT}_{register}" if is_retpoline else _EXIT + crossing.name
 
 
+def version_of(confined: Elf) -> int:
+    """Return the version that a confined module claims. The model of any other would differ."""
+    table = confined.find(SWITCH_GATE_TABLE)
+    claimed = confined.content(table)[8:12] if table else b""
+    return CHECKED if int.from_bytes(claimed, "little") == CHECKED else KEYED
+
+
 def is_exit(crossing: Crossing) -> bool:
     """Return whether a crossing is a direct branch to an import."""
     return stub_name(crossing).startswith(_EXIT)
@@ -49,8 +58,14 @@ def is_exit(crossing: Crossing) -> bool:
 class Stubs:
     """The contents of the two new sections, for one crossing of each stub."""
 
-    def __init__(self, crossings: list[Crossing], padding: int) -> None:
+    def __init__(self, crossings: list[Crossing], padding: int, version: int) -> None:
         """Keep the order of the crossings, within each kind of stub."""
+        self._version = version
+        self._entry_gate, self._exit_gate, self._pointer_gate = (
+            (f"bulkhead_checked_{way}" for way in ("entry", "exit", "pointer"))
+            if version == CHECKED
+            else (ENTRY_GATE, EXIT_GATE, EXIT_GATE)
+        )
         self.code = bytearray([INT3] * padding)
         self.relocs: list[Reloc] = []
         self.extents: dict[str, range] = {}
@@ -71,7 +86,7 @@ class Stubs:
         start = self._depth(0)
         self._field(_PUSH_GATE, R_X86_64_PC32, SWITCH_GATE_TABLE, row - 4)
         self._depth(8)
-        self._jump(EXIT_GATE if is_exit(crossing) else ENTRY_GATE)
+        self._jump(self._exit_gate if is_exit(crossing) else self._entry_gate)
         if not is_exit(crossing):
             self._depth(0)
             self._jump(crossing.symbol)
@@ -88,7 +103,7 @@ class Stubs:
         self.code += bytes.fromhex("48 83 04 24 0b")  # addq $11, (%rsp)
         self.returns.append(len(self.code))
         self._jump(RETURN_THUNK)
-        self._jump(EXIT_GATE)  # 1:
+        self._jump(self._pointer_gate)  # 1:
         self.extents[_INDIRECT] = range(start, len(self.code))
 
     def _retpoline(self, crossing: Crossing) -> None:
@@ -99,7 +114,7 @@ class Stubs:
         self.extents[stub_name(crossing)] = range(start, len(self.code))
 
     def _table(self, gates: list[Crossing]) -> tuple[bytes, list[Reloc]]:
-        table, names, relocs = _HEADER.pack(b"BKHGATES", 1, len(gates)), b"", []
+        table, names, relocs = _HEADER.pack(b"BKHGATES", self._version, len(gates)), b"", []
         for crossing in gates:
             stub = self.extents[stub_name(crossing)].start
             relocs.append(Reloc(len(table) + _TARGET_FIELD, R_X86_64_64, crossing.symbol, 0))

@@ -3,6 +3,7 @@
 All of the address space is backed by callbacks, so any pointer is valid and every byte is seen.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -126,12 +127,12 @@ class Cpu:
 
     def load(self, address: int, size: int) -> int:
         """Read a little-endian number. Memory that was never written holds noise."""
-        return int.from_bytes(bytes(map(self._byte, range(address, address + size))), "little")
+        return int.from_bytes(bytes(map(self._byte, _bytes_at(address, size))), "little")
 
     def store(self, address: int, size: int, value: int) -> None:
         """Write the low `size` bytes of `value`."""
-        for offset in range(size):
-            self.written[address + offset] = value >> 8 * offset & 0xFF
+        for offset, place in enumerate(_bytes_at(address, size)):
+            self.written[place] = value >> 8 * offset & 0xFF
 
     def push(self, value: int) -> None:
         """Push a 64-bit value."""
@@ -170,9 +171,8 @@ class Cpu:
         """Make the state's constant what the instruction's memory operand held from the start."""
         memory, constant = instruction.memory, self.state.constant
         if constant is not None and memory and instruction.mnemonic != "lea":
-            address = self.address_of(memory)
-            for offset in range(memory.size):
-                self.state.planted.setdefault(address + offset, constant >> 8 * offset & 0xFF)
+            for offset, place in enumerate(_bytes_at(self.address_of(memory), memory.size)):
+                self.state.planted.setdefault(place, constant >> 8 * offset & 0xFF)
 
     def _emulate(self, instruction: Instruction) -> bool:
         engine = _engine()
@@ -190,6 +190,11 @@ class Cpu:
 
     def _byte(self, address: int) -> int:
         return self.written[address] if address in self.written else self._initial(address)
+
+
+def _bytes_at(address: int, size: int) -> Iterator[int]:
+    """An access wraps at the end of the address space, as it does in Unicorn."""
+    return map(unsigned, range(address, address + size))
 
 
 class _Engine:

@@ -6,7 +6,7 @@
 #include <linux/vmalloc.h>
 #include <asm/trap_pf.h>
 
-#include "compartments.h"
+#include "checked/kinds.h"
 
 /* These are not on the stack, which may be deep already. Interrupts are off during their use. */
 static DEFINE_PER_CPU(struct target, scratch_target);
@@ -30,14 +30,15 @@ void bulkhead_lacks_rule(struct domain *domain, bool may_learn, enum bulkhead_vi
 		bulkhead_violation(domain, kind, address, value, ip, rule);
 }
 
-static bool is_granted(struct domain *domain, const char *name, unsigned long offset, size_t size)
+static const struct rule *find_write(struct domain *domain, const char *name, unsigned long offset,
+				     size_t size)
 {
 	const struct rule *rule = NULL;
 
 	while ((rule = bulkhead_find_rule(domain->id, RULE_WRITE, name, rule)))
 		if (offset >= rule->low && offset + size <= rule->high)
-			return true;
-	return false;
+			break;
+	return rule;
 }
 
 /* Whether a rule of @kind names the target's class, or the target's owner admits the module. */
@@ -75,20 +76,61 @@ static bool is_granted_in_inode(struct domain *domain, unsigned long address, si
 	return false;
 }
 
+/*
+ * Whether the module may make this store in any call. If a grant covers only a part of the object,
+ * @verdict is narrowed to that, and if it is on the current task, to that kind.
+ */
+bool bulkhead_find_grant(struct domain *domain, const struct target *target, unsigned long address,
+			 size_t size, struct verdict *verdict)
+{
+	unsigned long in_task = address - (unsigned long)current;
+	const struct rule *rule;
+
+	if (target->access != GRANTABLE)
+		return target->access == OWN;
+	rule = target->is_shapeless ? NULL : find_write(domain, target->name, target->offset, size);
+	if (!rule && is_granted_whole(domain, target))
+		return true;
+	if (!rule && in_task < sizeof(*current)) {
+		rule = find_write(domain, "task:current", in_task, size);
+		if (rule)
+			verdict->kind = OF_CURRENT;
+	}
+	if (rule) {
+		verdict->low = rule->low;
+		verdict->high = min_t(u64, verdict->high, rule->high);
+	}
+	return rule;
+}
+
+/* Each store to a pointer to an ops table has its value checked, so no verdict may cover one. */
+bool bulkhead_avoid_tables(struct domain *domain, const struct target *target, size_t size,
+			   struct verdict *verdict)
+{
+	const struct rule *rule = NULL;
+
+	while (!target->is_shapeless &&
+	       (rule = bulkhead_find_rule(domain->id, RULE_TABLE, target->name, rule))) {
+		if (rule->low + sizeof(long) <= target->offset)
+			verdict->low = max_t(u64, verdict->low, rule->low + sizeof(long));
+		else
+			verdict->high = min_t(u64, verdict->high, rule->low);
+	}
+	return target->offset + size <= verdict->high;
+}
+
 static bool is_allowed(struct domain *domain, const struct target *target, unsigned long address,
 		       size_t size)
 {
-	unsigned long in_task = address - (unsigned long)current;
+	struct verdict unused = { };
 
-	if (target->access == OWN)
-		return true;
-	if (target->access == GRANTABLE &&
-	    ((!target->is_shapeless && is_granted(domain, target->name, target->offset, size)) ||
-	     is_granted_whole(domain, target) ||
-	     (in_task < sizeof(*current) && is_granted(domain, "task:current", in_task, size))))
-		return true;
-	return target->is_lendable && (bulkhead_is_lent(domain, target, address, size) ||
-				       is_granted_in_inode(domain, address, size));
+	if (!bulkhead_find_grant(domain, target, address, size, &unused) &&
+	    !(target->is_lendable && (bulkhead_is_lent(domain, target, address, size) ||
+				      is_granted_in_inode(domain, address, size))))
+		return false;
+	if (domain->is_checked)
+		bulkhead_remember(domain, target, address, size);
+	return true;
 }
 
 /* Whether the policy allows a store within one object. Interrupts must be off. */
@@ -129,10 +171,11 @@ void bulkhead_check_store(struct domain *domain, unsigned long address, size_t s
 }
 
 /* Check a store of eight bytes, whose value may be a pointer. Interrupts must be off. */
-void bulkhead_check_word(struct domain *domain, unsigned long address, unsigned long value,
-			 unsigned long ip)
+void bulkhead_check_value(struct domain *domain, unsigned long address, unsigned long value,
+			  unsigned long ip)
 {
 	struct target *target = this_cpu_ptr(&scratch_target);
+	long violations = atomic_long_read(&domain->violations);
 
 	bulkhead_describe(domain, address, target);
 	if (target->extent < sizeof(value))
@@ -140,7 +183,11 @@ void bulkhead_check_word(struct domain *domain, unsigned long address, unsigned 
 	else if (!is_allowed(domain, target, address, sizeof(value)) &&
 		 !(target->is_lendable && bulkhead_is_link(domain, address, value)))
 		refuse_store(domain, target, address, sizeof(value), ip);
+	if (target->is_private)
+		return;
 	bulkhead_check_pointer(domain, target, value, ip);
+	if (domain->is_checked && violations == atomic_long_read(&domain->violations))
+		bulkhead_remember_table(domain, target, address, value);
 }
 
 /* How the memory at @address can be freed; 0 if no allocation starts there. */
@@ -174,15 +221,18 @@ static unsigned int ways_to_free(unsigned long address, const struct target *tar
 	return PageHead(page) ? FREE_OBJECT | FREE_PAGE : FREE_PAGE;
 }
 
-/* @kinds is the FREE_ bits that the callee can take. Anything else would corrupt its allocator. */
-void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned long address,
-			 unsigned long ip)
+static bool is_in_own_heap(struct domain *domain, unsigned long address)
+{
+	unsigned long pfn = (address - bulkhead_direct_map) >> PAGE_SHIFT;
+
+	return owner_of(pfn) == domain->id && bulkhead_is_heap_page(pfn_to_page(pfn));
+}
+
+static noinline void check_other_free(struct domain *domain, unsigned int kinds,
+				      unsigned long address, unsigned long ip)
 {
 	struct target *target;
 	unsigned long flags;
-
-	if (ZERO_OR_NULL_PTR(address))
-		return;
 
 	local_irq_save(flags);
 	target = this_cpu_ptr(&scratch_target);
@@ -201,6 +251,14 @@ void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned lon
 	local_irq_restore(flags);
 }
 
+/* @kinds is the FREE_ bits that the callee can take. Anything else would corrupt its allocator. */
+void bulkhead_check_free(struct domain *domain, unsigned int kinds, unsigned long address,
+			 unsigned long ip)
+{
+	if (!ZERO_OR_NULL_PTR(address) && !(kinds & FREE_OBJECT && is_in_own_heap(domain, address)))
+		check_other_free(domain, kinds, address, ip);
+}
+
 /* Called for a fault that no key caused. Does not return if a compartment ran off its stack. */
 void bulkhead_check_guard_page(struct pt_regs *regs, unsigned long address)
 {
@@ -216,12 +274,17 @@ bool bulkhead_handle_store(struct pt_regs *regs, unsigned long address)
 	struct domain *domain = bulkhead_domain_of_stack(regs->sp);
 	u64 *leaf = kernel_leaf(address);
 
+	/* Its check has passed, so the page has only just become protected. */
+	if (domain->is_checked)
+		bulkhead_fatal_violation(domain, BULKHEAD_STORE, address, 0, regs->ip,
+					 "protected memory");
+
 	/* The compartment was given the page after this CPU had cached the PTE. */
 	if (leaf && owner_of(entry_pfn(*leaf)) == domain->id &&
 	    held_at(entry_pfn(*leaf)) == (address & PAGE_MASK) && *leaf & _PAGE_RW)
 		return true;
 
-	atomic_long_inc(&domain->stores);
+	this_cpu_inc(domain->counts->stores);
 	if (!bulkhead_emulate_store(domain, regs, bulkhead_cpus[smp_processor_id()].store,
 				    address)) {
 		bulkhead_check_store(domain, address, 1, regs->ip);

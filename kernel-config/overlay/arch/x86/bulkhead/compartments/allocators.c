@@ -16,43 +16,21 @@
 #include <linux/seq_file.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
-#include <linux/xarray.h>
 #include <net/netlink.h>
 #include <net/request_sock.h>
 #include <net/sock.h>
 #include <net/timewait_sock.h>
 
 #include "slab.h"
-#include "compartments.h"
+#include "services.h"
 
 #define NONE	-1
-
-struct call {
-	struct domain *domain;
-	struct gate_frame *frame;
-	const void *stack_arguments;
-	unsigned long function;
-	const struct service *service;
-};
-
-/* What replaces an import. @size, @gfp and @node are the positions of those arguments. */
-struct service {
-	const char *import;
-	void *(*serve)(struct call *call);
-	s8 size, gfp, node;
-};
 
 #define ARGUMENT(call, what)	argument((call)->frame, (call)->service->what)
 
 static gfp_t gfp_of(struct call *call)
 {
 	return (__force gfp_t)ARGUMENT(call, gfp);
-}
-
-static void *as_usual(struct call *call)
-{
-	bulkhead_call_out(call->frame, call->function, call->stack_arguments);
-	return (void *)call->frame->ax;
 }
 
 static void *from_heap(struct call *call, size_t size)
@@ -145,30 +123,21 @@ static void *serve_page_address(struct call *call)
 	return claim_pages(call, as_usual(call), order);
 }
 
-/* The compartment that made each slab cache, by the cache's address. */
-static DEFINE_XARRAY(cache_owners);
-
-unsigned int bulkhead_cache_owner(struct kmem_cache *cache)
-{
-	return xa_to_value(xa_load(&cache_owners, (unsigned long)cache / L1_CACHE_BYTES));
-}
-
 void bulkhead_forget_caches(struct domain *domain)
 {
-	unsigned long index;
-	void *entry;
+	struct kmem_cache *cache;
 
-	xa_for_each(&cache_owners, index, entry)
-		if (xa_to_value(entry) == domain->id)
-			xa_erase(&cache_owners, index);
+	mutex_lock(&slab_mutex);
+	list_for_each_entry(cache, &slab_caches, list)
+		if (cache->bulkhead_owner == domain->id)
+			WRITE_ONCE(cache->bulkhead_owner, 0);
+	mutex_unlock(&slab_mutex);
 }
 
-/* An @owner of 0 gives the cache up. */
 static void set_cache_owner(struct kmem_cache *cache, unsigned int owner)
 {
 	if (cache)
-		xa_store(&cache_owners, (unsigned long)cache / L1_CACHE_BYTES,
-			 owner ? xa_mk_value(owner) : NULL, GFP_KERNEL | __GFP_NOFAIL);
+		WRITE_ONCE(cache->bulkhead_owner, owner);
 }
 
 static void *serve_cache_create(struct call *call)
@@ -177,12 +146,6 @@ static void *serve_cache_create(struct call *call)
 
 	set_cache_owner(cache, call->domain->id);
 	return cache;
-}
-
-static void *serve_cache_destroy(struct call *call)
-{
-	set_cache_owner((void *)call->frame->di, 0);
-	return as_usual(call);
 }
 
 /* The core makes the caches for a protocol's sockets. */
@@ -206,19 +169,13 @@ static void *serve_proto_register(struct call *call)
 	return error;
 }
 
-static void *serve_proto_unregister(struct call *call)
-{
-	set_protocol_owner((void *)call->frame->di, 0);
-	return as_usual(call);
-}
-
 /* An object that stays in the slab has no key, and its owner's stores are emulated. */
 static void *serve_cache_alloc(struct call *call)
 {
 	struct kmem_cache *cache = (void *)call->frame->di;
 	void *object;
 
-	if (bulkhead_cache_owner(cache) != call->domain->id || cache->flags & SLAB_TYPESAFE_BY_RCU ||
+	if (cache->bulkhead_owner != call->domain->id || cache->flags & SLAB_TYPESAFE_BY_RCU ||
 	    cache->align > HEAP_GRAIN || cache->object_size > PAGE_SIZE)
 		return as_usual(call);
 	object = from_heap(call, cache->object_size);
@@ -359,9 +316,7 @@ static const struct service services[] = {
 		struct kmem_cache *(const char *, unsigned int, struct kmem_cache_args *,
 				    slab_flags_t),
 		serve_cache_create),
-	SERVICE(kmem_cache_destroy, void (struct kmem_cache *), serve_cache_destroy),
 	SERVICE(proto_register, int (struct proto *, int), serve_proto_register),
-	SERVICE(proto_unregister, void (struct proto *), serve_proto_unregister),
 	SERVICE(kmem_cache_alloc_noprof, void *(struct kmem_cache *, gfp_t),
 		serve_cache_alloc, NONE, 1, NONE),
 	SERVICE(kmem_cache_alloc_node_noprof, void *(struct kmem_cache *, gfp_t, int),
@@ -419,13 +374,20 @@ static const struct service services[] = {
 	SERVICE(__stack_chk_fail, void (void), serve_smashed_stack),
 };
 
-/* The index in services[] of what replaces @import, or 0 if nothing does. */
+/* The bounded services are numbered after those above. */
+static const struct service *service_of(unsigned int number)
+{
+	return number < ARRAY_SIZE(services) ? &services[number] :
+					       &bulkhead_bounded_services[number - ARRAY_SIZE(services)];
+}
+
+/* The number of what replaces @import, or 0 if nothing does. */
 unsigned int bulkhead_find_service(const char *import)
 {
 	unsigned int i;
 
-	for (i = 1; i < ARRAY_SIZE(services); i++)
-		if (!strcmp(services[i].import, import))
+	for (i = 1; service_of(i)->import; i++)
+		if (!strcmp(service_of(i)->import, import))
 			return i;
 	return 0;
 }
@@ -434,7 +396,7 @@ void bulkhead_serve(struct domain *domain, const struct rule *exit, struct gate_
 		    const void *stack_arguments)
 {
 	struct call call = {
-		domain, frame, stack_arguments, exit->target, &services[exit->service]
+		domain, frame, stack_arguments, exit->target, service_of(exit->service)
 	};
 
 	frame->ax = (unsigned long)call.service->serve(&call);

@@ -49,14 +49,12 @@ static const struct rule *find_untyped_call(struct domain *domain, unsigned long
 const struct rule *bulkhead_check_call(struct domain *domain, unsigned long function,
 				       unsigned long ip)
 {
-	u64 *known = &domain->known_calls[hash_long(function, ilog2(KNOWN_CALLS))];
-	u64 last = READ_ONCE(*known);
-	const struct rule *rule;
+	const struct rule *rule = bulkhead_known_call(domain, function);
 	struct target *target;
 	unsigned long flags;
 
-	if (last >> 32 == (u32)function)
-		return &bulkhead_rules[(u32)last];
+	if (rule)
+		return rule;
 
 	local_irq_save(flags);
 	target = this_cpu_ptr(&callee);
@@ -67,17 +65,13 @@ const struct rule *bulkhead_check_call(struct domain *domain, unsigned long func
 	if (!rule)
 		rule = find_untyped_call(domain, function, target);
 	if (rule)
-		WRITE_ONCE(*known, function << 32 | (rule - bulkhead_rules));
+		WRITE_ONCE(domain->known_calls[hash_long(function, ilog2(KNOWN_CALLS))],
+			   function << 32 | (rule - bulkhead_rules));
 	else
 		bulkhead_lacks_rule(domain, target->access == GRANTABLE, BULKHEAD_BAD_CALL,
 				    function, 0, ip, "call %s", target->name);
 	local_irq_restore(flags);
 	return rule;
-}
-
-static bool is_own_function(struct domain *domain, unsigned long value)
-{
-	return value >= domain->first_stub && value <= domain->last_stub;
 }
 
 static bool is_code(unsigned long value)

@@ -6,8 +6,10 @@
 #ifndef _BULKHEAD_COMPARTMENTS_H
 #define _BULKHEAD_COMPARTMENTS_H
 
+#include <linux/hash.h>
 #include <linux/kallsyms.h>
 #include <linux/list.h>
+#include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/spinlock.h>
 #include <linux/sysfs.h>
@@ -16,6 +18,8 @@
 #include "../shared/compartment_state.h"
 #include "frame.h"
 
+struct checked_call;
+struct checked_gate;
 struct slab;
 struct vm_struct;
 
@@ -26,9 +30,29 @@ struct vm_struct;
 #define for_each_clause(clause, gate) \
 	for (clause = (gate) + 1; clause->kind >= RULE_RANGE; clause++)
 
+struct counts {
+	unsigned long entries, exits;
+	unsigned long stores;		/* that faulted, and were emulated */
+	unsigned long lookups;		/* checks that had to ask the policy */
+};
+
+/* The module may write the offsets from @low to before @high in each object of this kind. */
+struct verdict {
+	u64 kind;
+	u32 low, high;
+};
+
+/* The verdicts that a check finds most quickly. Each is one word, so that it needs no lock. */
+struct shortcuts {
+	u64 rights[NR_RIGHTS];		/* a range in the objects of one shape: see add_shape() */
+	unsigned long percpu[NR_PERCPU_SHORTCUTS];	/* offsets that may be written */
+	u64 lent_frames[NR_LENT_FRAMES];
+};
+
 /* A loaded module and its compartment. */
 struct domain {
-	unsigned int id;
+	struct shortcuts shortcuts;
+	unsigned long id;
 	struct compartment *compartment;
 	struct module *mod;
 	unsigned long first_stub, last_stub;	/* the range of its entry stubs */
@@ -43,7 +67,17 @@ struct domain {
 	bool is_going;				/* so its heap pages count as abandoned */
 
 	u64 known_calls[KNOWN_CALLS];		/* the low half of an address, and its rule */
-	atomic_long_t entries, exits, stores, violations;
+	struct counts __percpu *counts;
+	atomic_long_t violations;
+	size_t overhead;
+
+	/* The rest is for a module that is held by checks, and not by a key. */
+	bool is_checked;
+	struct checked_gate *gates;
+	struct verdict *verdicts;		/* a hash table */
+	unsigned int nr_gates, last_verdict, nr_verdicts;
+	unsigned long emptyings;		/* of that table */
+	raw_spinlock_t verdict_lock;
 };
 
 struct private_stack {
@@ -52,6 +86,7 @@ struct private_stack {
 	struct entry_frame *entry;
 	unsigned int next_idle;
 	unsigned int older;		/* the next in the list of all its domain's stacks */
+	bool is_pooled;			/* then @domain is only the last to have used it */
 };
 
 #define SYMBOL_NAME_SIZE	104
@@ -71,8 +106,11 @@ struct target {
 	unsigned long start;	/* of the object */
 	unsigned long extent;	/* from the address to the end of the object */
 	bool is_shapeless;	/* offsets mean nothing */
+	bool is_private;	/* a page of the compartment's own, where no pointer is checked */
+	bool is_registers;	/* of a device */
 	bool is_lendable;	/* a loan or a list's link may reach it */
 	enum { GRANTABLE, OWN, LENDABLE, NOT_GRANTABLE, NOT_WRITABLE } access;
+	long renamings;		/* bulkhead_renamings, before this was found out */
 	char rule[SYMBOL_NAME_SIZE + 96];	/* the text of the missing rule */
 };
 
@@ -102,10 +140,14 @@ struct tagged_range {
 
 /* access.c. The checks return only if the module may go on. */
 bool bulkhead_may_store(struct domain *domain, unsigned long address, size_t size);
+bool bulkhead_find_grant(struct domain *domain, const struct target *target, unsigned long address,
+			 size_t size, struct verdict *verdict);
+bool bulkhead_avoid_tables(struct domain *domain, const struct target *target, size_t size,
+			   struct verdict *verdict);
 void bulkhead_check_store(struct domain *domain, unsigned long address, size_t size,
 			  unsigned long ip);
-void bulkhead_check_word(struct domain *domain, unsigned long address, unsigned long value,
-			 unsigned long ip);
+void bulkhead_check_value(struct domain *domain, unsigned long address, unsigned long value,
+			  unsigned long ip);
 __printf(7, 8) void bulkhead_lacks_rule(struct domain *domain, bool may_learn,
 					enum bulkhead_violation kind, u64 address, u64 value,
 					unsigned long ip, const char *format, ...);
@@ -120,7 +162,6 @@ bool bulkhead_report_sealed_store(struct pt_regs *regs, unsigned long error_code
 unsigned int bulkhead_find_service(const char *import);
 void bulkhead_serve(struct domain *domain, const struct rule *exit, struct gate_frame *frame,
 		    const void *stack_arguments);
-unsigned int bulkhead_cache_owner(struct kmem_cache *cache);
 void bulkhead_forget_caches(struct domain *domain);
 
 /* calls.c */
@@ -129,7 +170,43 @@ const struct rule *bulkhead_check_call(struct domain *domain, unsigned long func
 void bulkhead_check_pointer(struct domain *domain, const struct target *field,
 			    unsigned long value, unsigned long ip);
 
-/* crossing.c */
+static __always_inline bool is_own_function(const struct domain *domain, unsigned long value)
+{
+	return value >= domain->first_stub && value <= domain->last_stub;
+}
+
+/* The rule that has allowed a call to @function lately, or NULL. */
+static __always_inline const struct rule *bulkhead_known_call(const struct domain *domain,
+							      unsigned long function)
+{
+	u64 last = READ_ONCE(domain->known_calls[hash_long(function, ilog2(KNOWN_CALLS))]);
+
+	return last && (long)last >> 32 == function ? &bulkhead_rules[(u32)last] : NULL;
+}
+
+/* checked/pool.c */
+extern unsigned int bulkhead_pooled_stacks;
+
+/* checked/shortcuts.c */
+extern u8 *bulkhead_frame_shapes;	/* for each frame, the number of its shape or 0 */
+
+/* These frames are about to hold something else, or to have another owner. */
+static inline void bulkhead_forget_shapes(unsigned long pfn, unsigned long count)
+{
+	while (count--)
+		WRITE_ONCE(bulkhead_frame_shapes[pfn++], 0);
+}
+
+/* checked/verdicts.c */
+extern atomic_long_t bulkhead_renamings;
+void bulkhead_forget_verdicts(void);
+
+/* crossing.c. @call is NULL unless the module is held by checks, and is calling out. */
+void bulkhead_check_clauses(struct domain *domain, const struct rule *gate,
+			    const struct gate_frame *frame, const struct checked_call *call);
+void bulkhead_call_for(struct domain *domain, const struct rule *exit, unsigned long function,
+		       struct gate_frame *frame, const void *arguments,
+		       const struct checked_call *call);
 void bulkhead_run_entry(struct entry_frame *entry);
 
 /* emulate.c */
@@ -140,11 +217,17 @@ bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u
 extern unsigned long bulkhead_abandoned_pages;
 void bulkhead_init_heap(struct domain *domain);
 void *bulkhead_heap_alloc(struct domain *domain, size_t size, gfp_t gfp, int node);
-bool bulkhead_is_heap_page(struct page *page);
 bool bulkhead_claim(struct domain *domain, const void *start, unsigned long pages);
 void bulkhead_disown(unsigned long pfn, unsigned long pages);
 void bulkhead_quarantine(struct page *page, unsigned int order);
 void bulkhead_abandon_heap(struct domain *domain);
+
+/* Nothing else sets this flag on a page that is neither compound, cached nor a slab. */
+static __always_inline bool bulkhead_is_heap_page(struct page *page)
+{
+	return test_bit(PG_private_2, &page->flags) && !PageCompound(page) && !PageSlab(page) &&
+	       !page->mapping;
+}
 
 /* Claim the pages that an allocator has just returned, if any. Nobody else can own them. */
 static inline void *bulkhead_claim_new(struct domain *domain, void *start, unsigned long pages)
@@ -186,11 +269,17 @@ const struct rule *bulkhead_find_rule(unsigned int id, enum rule_kind kind, cons
 
 /* ranges.c */
 bool bulkhead_find_percpu(unsigned long address, struct tagged_range *range);
+bool bulkhead_watch_percpu(unsigned long address, unsigned long *start, unsigned long *end);
 void bulkhead_own_percpu(struct domain *domain, void __percpu *ptr, size_t size);
 bool bulkhead_find_device(unsigned long address, struct tagged_range *range);
 void bulkhead_begin_mapping(struct domain *domain);
 void bulkhead_end_mapping(void);
 void bulkhead_forget_ranges(struct domain *domain);
+
+static __always_inline bool bulkhead_is_registers(u64 leaf)
+{
+	return leaf & _PAGE_CACHE_MASK;
+}
 
 /*
  * report.c. bulkhead_stop_task() and bulkhead_fatal_violation() do not return, but
@@ -209,13 +298,30 @@ void bulkhead_fatal_violation(struct domain *domain, enum bulkhead_violation kin
 
 /* stacks.c */
 extern struct private_stack *bulkhead_stacks;
+extern unsigned int bulkhead_nr_spares;
 int bulkhead_reserve_stacks(void);
+unsigned int bulkhead_map_shadowed_stack(gfp_t gfp);
+void bulkhead_wait_for_stack(struct domain *domain, bool may_sleep);
 unsigned int bulkhead_get_stack(struct domain *domain, unsigned long flags);
 void bulkhead_put_stack(unsigned int stack);
 unsigned int bulkhead_next_call(struct domain *domain, unsigned int after);
 void bulkhead_abandon_stacks(void);
 void bulkhead_free_stacks(struct domain *domain);
 void bulkhead_stack_overflowed(unsigned long sp, unsigned long ip);
+
+/* Only a caller that holds no lock of the scheduler's can wake kswapd. */
+static inline gfp_t bulkhead_stack_gfp(bool may_sleep)
+{
+	return __GFP_HIGH | __GFP_NOWARN | (may_sleep ? __GFP_KSWAPD_RECLAIM : 0);
+}
+
+/* Whether a call into @domain has this stack from the pool just now. */
+static __always_inline bool runs_on(const struct domain *domain, unsigned int stack)
+{
+	/* The entry gate sets the task last. */
+	return bulkhead_stacks[stack].is_pooled && smp_load_acquire(&bulkhead_stacks[stack].task) &&
+	       READ_ONCE(bulkhead_stacks[stack].domain) == domain;
+}
 
 static inline unsigned long stack_top(unsigned int stack)
 {
@@ -239,9 +345,12 @@ struct leaving {
 };
 
 extern char bulkhead_entry_returns[], bulkhead_return_gate[], bulkhead_call_returns[];
+void bulkhead_entry_gate(void);
+void bulkhead_exit_gate(void);
 struct leaving bulkhead_run(int request, unsigned long gate_or_stack, struct gate_frame *to,
 			    const struct gate_frame *from, unsigned long words);
-void bulkhead_call_out(struct gate_frame *frame, unsigned long target, const void *arguments);
+void bulkhead_call_out(struct gate_frame *frame, unsigned long target, const void *arguments,
+		       unsigned long words);
 void bulkhead_leave_ist_stack(unsigned long core_sp, unsigned long sp, unsigned long ip);
 
 /* symbols.c */
@@ -255,7 +364,18 @@ bool bulkhead_wants_tags(void);
 struct bulkhead_tag bulkhead_object_tag(struct slab *slab, void *object);
 struct bulkhead_tag bulkhead_page_tag(struct page *page);
 void bulkhead_adopt(unsigned int owner, const void *start, size_t size);
-struct vm_struct *bulkhead_area_of(struct page *page);
+
+static __always_inline struct vm_struct *bulkhead_area_of(struct page *page)
+{
+	/* File systems use both fields, but their pages have a mapping. */
+	return PageChecked(page) && !page->mapping ? (void *)page_private(page) : NULL;
+}
+
+static inline void bulkhead_set_area(struct page *page, struct vm_struct *area)
+{
+	SetPageChecked(page);
+	set_page_private(page, (unsigned long)area);
+}
 
 /* targets.c. Describing needs interrupts off. */
 int bulkhead_init_targets(void);

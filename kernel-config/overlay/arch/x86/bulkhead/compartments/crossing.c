@@ -7,7 +7,7 @@
 #include <linux/mm.h>
 #include <linux/sched.h>
 
-#include "compartments.h"
+#include "checked/checked.h"
 
 #define FRAME_WORDS	(sizeof(struct gate_frame) / sizeof(long))
 
@@ -53,7 +53,7 @@ static bool was_given(const struct gate_frame *caller, int number)
 	const struct rule *clause;
 
 	if (caller->ip != (unsigned long)bulkhead_call_returns)
-		return true;
+		return !returns_to_checked_exit(caller->ip);
 	if (exit->gate < bulkhead_nr_rules)
 		for_each_clause(clause, &bulkhead_rules[exit->gate])
 			if (clause->kind == RULE_GIVE && clause->argument == number)
@@ -66,21 +66,22 @@ static bool take_page(struct domain *domain, const struct gate_frame *caller, in
 	unsigned long address = argument(caller, number);
 	struct page *page = whole_page(address);
 
-	return page && !owner_of(page_to_pfn(page)) && was_given(caller, number) &&
-	       bulkhead_claim(domain, (void *)address, 1);
+	if (!page || owner_of(page_to_pfn(page)) || !was_given(caller, number) ||
+	    !bulkhead_claim(domain, (void *)address, 1))
+		return false;
+	bulkhead_forget_shapes(page_to_pfn(page), 1);
+	return true;
 }
 
-static unsigned int freed_by(const char *import)
+static void check_output(struct domain *domain, unsigned long address, size_t size,
+			 unsigned long ip, const struct checked_call *call)
 {
-	if (!strcmp(import, "free_percpu"))
-		return FREE_PERCPU;
-	if (!strcmp(import, "vfree"))
-		return FREE_AREA;
-	return str_has_prefix(import, "kv") ? FREE_OBJECT | FREE_AREA : FREE_OBJECT;
+	if (address && !(call && bulkhead_is_known(call, address, size)))
+		bulkhead_check_store(domain, address, size, ip);
 }
 
-static void check_clauses(struct domain *domain, const struct rule *gate,
-			  const struct gate_frame *frame)
+void bulkhead_check_clauses(struct domain *domain, const struct rule *gate,
+			    const struct gate_frame *frame, const struct checked_call *call)
 {
 	const struct rule *clause;
 
@@ -97,16 +98,13 @@ static void check_clauses(struct domain *domain, const struct rule *gate,
 						   value, frame->ip, gate->name);
 			break;
 		case RULE_WRITES:
-			if (value)
-				bulkhead_check_store(domain, value, clause->low, frame->ip);
+			check_output(domain, value, clause->low, frame->ip, call);
 			break;
 		case RULE_WRITES_SIZED:
-			if (value)
-				bulkhead_check_store(domain, value, argument(frame, clause->low),
-						     frame->ip);
+			check_output(domain, value, argument(frame, clause->low), frame->ip, call);
 			break;
 		case RULE_FREES:
-			bulkhead_check_free(domain, freed_by(gate->name), value, frame->ip);
+			bulkhead_check_free(domain, clause->low, value, frame->ip);
 			break;
 		case RULE_TAKE:
 			if (!take_page(domain, frame, clause->argument))
@@ -122,13 +120,28 @@ static void check_clauses(struct domain *domain, const struct rule *gate,
 	}
 }
 
-/* @frame is a copy, which the compartment cannot change between check and call. */
+/*
+ * Make a call that the rule @exit allows, if there is one. @frame is a copy, which the
+ * compartment cannot change between check and call.
+ */
+void bulkhead_call_for(struct domain *domain, const struct rule *exit, unsigned long function,
+		       struct gate_frame *frame, const void *arguments,
+		       const struct checked_call *call)
+{
+	if (!exit || exit->kind != RULE_EXIT)
+		return bulkhead_call_out(frame, function, arguments, STACK_ARGUMENTS);
+	bulkhead_check_clauses(domain, exit, frame, call);
+	if (exit->service)
+		return bulkhead_serve(domain, exit, frame, arguments);
+	bulkhead_call_out(frame, function, arguments, exit->argument);
+}
+
 static void call_out(struct domain *domain, struct gate_frame *frame, const void *arguments)
 {
 	const struct rule *exit;
 	unsigned long target;
 
-	atomic_long_inc(&domain->exits);
+	this_cpu_inc(domain->counts->exits);
 	if (frame->gate < bulkhead_nr_rules) {
 		exit = &bulkhead_rules[frame->gate];
 		target = exit->target;
@@ -136,13 +149,7 @@ static void call_out(struct domain *domain, struct gate_frame *frame, const void
 		target = frame->gate ^ BULKHEAD_GATE_TAG;
 		exit = bulkhead_check_call(domain, target, frame->ip);
 	}
-
-	if (exit && exit->kind == RULE_EXIT) {
-		check_clauses(domain, exit, frame);
-		if (exit->service)
-			return bulkhead_serve(domain, exit, frame, arguments);
-	}
-	bulkhead_call_out(frame, target, arguments);
+	bulkhead_call_for(domain, exit, target, frame, arguments, NULL);
 }
 
 /* The stack's top is padded, so that the arguments of a call never run off it. */
@@ -193,8 +200,8 @@ void bulkhead_run_entry(struct entry_frame *entry)
 
 	BUG_ON(caller->gate >= bulkhead_nr_rules || gate->kind != RULE_ENTRY || !gate->target);
 	domain = bulkhead_domains[gate->compartment];
-	atomic_long_inc(&domain->entries);
-	check_clauses(domain, gate, caller);
+	this_cpu_inc(domain->counts->entries);
+	bulkhead_check_clauses(domain, gate, caller, NULL);
 
 	stack = bulkhead_get_stack(domain, caller->flags);
 	bulkhead_stacks[stack].entry = entry;

@@ -410,7 +410,7 @@ bool bulkhead_emulate_store(struct domain *domain, struct pt_regs *regs, const u
 		return false;
 
 	if (store.size == sizeof(long) && store.operation >= MOV)
-		bulkhead_check_word(domain, store.address, store.operand, regs->ip);
+		bulkhead_check_value(domain, store.address, store.operand, regs->ip);
 	else
 		bulkhead_check_store(domain, store.address, store.size, regs->ip);
 	perform(&store, regs);

@@ -8,6 +8,8 @@
 
 #include <linux/const.h>
 
+#include "../shared/stack_area.h"
+
 #define GATE_FRAME_R11		(6 * 8)
 #define GATE_FRAME_FLAGS	(15 * 8)
 #define GATE_FRAME_GATE		(16 * 8)
@@ -22,11 +24,38 @@
  */
 #define STACK_ARGUMENTS	32
 
-#ifndef __ASSEMBLY__
+#define NR_ARGUMENTS	6
 
-#include <linux/array_size.h>
+/* The sizes of the tables in struct shortcuts. */
+#define NR_SHAPES		128
+#define NR_RIGHTS		512
+#define NR_PERCPU_SHORTCUTS	128
+#define NR_LENT_FRAMES		128
+
+#ifdef __ASSEMBLY__
+
+#define CALLEE_SAVED		rbx, rbp, r12, r13, r14, r15
+#define CALLEE_SAVED_BACKWARDS	r15, r14, r13, r12, rbp, rbx
+#define SCRATCH			rdi, rsi, rdx, rcx, rax, r8, r9, r10, r11
+#define SCRATCH_BACKWARDS	r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
+
+.macro push_all registers:vararg
+.irp register, \registers
+	pushq	%\register
+.endr
+.endm
+
+.macro pop_all registers:vararg
+.irp register, \registers
+	popq	%\register
+.endr
+.endm
+
+#else
+
 #include <linux/build_bug.h>
 #include <linux/stddef.h>
+#include <linux/types.h>
 
 struct gate_frame {
 	unsigned long r15, r14, r13, r12, bp, bx;
@@ -46,23 +75,31 @@ static_assert(sizeof(struct gate_frame) == GATE_FRAME_IP + sizeof(long));
 
 /* This lies on the core's stack for as long as a call into a compartment lasts. */
 struct entry_frame {
-	struct gate_frame *exit;	/* on the private stack, while the module calls out */
+	void *exit;		/* a frame on the private stack, while the module calls out */
 	struct gate_frame caller;
 };
 
-/* bulkhead_entry_gate pushes @exit, and nothing else, below the caller's frame. */
+/* An entry gate pushes @exit, and nothing else, below the caller's frame. */
 static_assert(offsetof(struct entry_frame, caller) == sizeof(long));
 
-/* The words on the stack follow the six registers, where @frame is not a copy. */
-static inline unsigned long argument(const struct gate_frame *frame, int number)
+static __always_inline unsigned long register_argument(const struct gate_frame *frame,
+						       unsigned int number)
 {
-	const unsigned long arguments[] = {
-		frame->di, frame->si, frame->dx, frame->cx, frame->r8, frame->r9
+	static const u8 offsets[NR_ARGUMENTS] = {
+		offsetof(struct gate_frame, di), offsetof(struct gate_frame, si),
+		offsetof(struct gate_frame, dx), offsetof(struct gate_frame, cx),
+		offsetof(struct gate_frame, r8), offsetof(struct gate_frame, r9),
 	};
 
-	if (number >= ARRAY_SIZE(arguments))
-		return ((const unsigned long *)(frame + 1))[number - ARRAY_SIZE(arguments)];
-	return arguments[number];
+	return *(const unsigned long *)((const void *)frame + offsets[number]);
+}
+
+/* The words on the stack follow the six registers, where @frame is not a copy. */
+static __always_inline unsigned long argument(const struct gate_frame *frame, int number)
+{
+	if (number >= NR_ARGUMENTS)
+		return ((const unsigned long *)(frame + 1))[number - NR_ARGUMENTS];
+	return register_argument(frame, number);
 }
 
 #endif

@@ -55,13 +55,6 @@ void bulkhead_disown(unsigned long pfn, unsigned long pages)
 	}
 }
 
-/* Nothing else sets this flag on a page that is neither compound, cached nor a slab. */
-bool bulkhead_is_heap_page(struct page *page)
-{
-	return !PageCompound(page) && !PageSlab(page) && !page->mapping &&
-	       test_bit(PG_private_2, &page->flags);
-}
-
 static unsigned long all_free(size_t size)
 {
 	return GENMASK(PAGE_SIZE / size - 1, 0);
@@ -186,17 +179,14 @@ static bool put_object(struct page *page, unsigned int number, struct domain *do
 	return true;
 }
 
-/* Returns false if @object is in no private heap. The page may have outlived its compartment. */
-bool bulkhead_heap_free(const void *object)
+/* The page may have outlived its compartment. */
+static noinline void free_object(struct page *page, const void *object, unsigned long ip)
 {
-	struct page *page = virt_to_page(object);
 	unsigned int owner, number;
 	bool is_live, is_empty;
 	unsigned long flags;
 	size_t size;
 
-	if (!bulkhead_holdings || !bulkhead_is_heap_page(page))
-		return false;
 	size = page_private(page);
 	number = offset_in_page(object) / size;
 
@@ -210,7 +200,17 @@ bool bulkhead_heap_free(const void *object)
 		free_heap_page(page);
 	else if (!is_live)
 		bulkhead_log_violation(&bulkhead_compartments[owner], BULKHEAD_BAD_FREE,
-				       (u64)object, 0, _RET_IP_, "an object that is not allocated");
+				       (u64)object, 0, ip, "an object that is not allocated");
+}
+
+/* Returns false if @object is in no private heap. Every free in the kernel asks. */
+bool bulkhead_heap_free(const void *object)
+{
+	struct page *page = virt_to_page(object);
+
+	if (!bulkhead_is_heap_page(page) || !bulkhead_holdings)
+		return false;
+	free_object(page, object, _RET_IP_);
 	return true;
 }
 

@@ -5,11 +5,12 @@
 #include <linux/moduleloader.h>
 #include <linux/slab.h>
 
-#include "compartments.h"
+#include "checked/checked.h"
 
 #define GATES_SECTION	".bulkhead.gates"
 #define GATES_MAGIC	"BKHGATES"
-#define GATES_VERSION	1
+#define GATES_KEYED	1	/* the versions of the table */
+#define GATES_CHECKED	2
 
 /* A confined module's table of switch gates, as `bulkhead-rewrite --policy` writes it. */
 struct gate_table {
@@ -49,12 +50,17 @@ int module_frob_arch_sections(Elf_Ehdr *elf, Elf_Shdr *sections, char *names, st
 	unsigned long data = SHF_ALLOC | SHF_WRITE;
 	unsigned int i;
 
-	if (!section || !find_section(elf, GATES_SECTION) || bulkhead_why_off)
+	if (!section || !find_section(elf, GATES_SECTION))
 		return 0;
 
-	for (i = 1; i < elf->e_shnum; i++)
-		if (sections[i].sh_type == SHT_SYMTAB)
+	for (i = 1; i < elf->e_shnum; i++) {
+		if (sections[i].sh_type == SHT_SYMTAB && bulkhead_why_off)
+			bulkhead_skip_checks(sections, &sections[i]);
+		else if (sections[i].sh_type == SHT_SYMTAB)
 			sections[i].sh_addralign = PAGE_SIZE;
+	}
+	if (bulkhead_why_off)
+		return 0;
 
 	section->sh_addralign = PAGE_SIZE;
 	while (++section < sections + elf->e_shnum) {
@@ -94,7 +100,8 @@ static struct gate_table *find_gates(struct module *mod, const Elf64_Ehdr *elf)
 	if (!table)
 		return NULL;
 	if (section->sh_size < sizeof(*table) || memcmp(table->magic, GATES_MAGIC, 8) ||
-	    table->version != GATES_VERSION || section->sh_flags & SHF_WRITE ||
+	    table->version < GATES_KEYED || table->version > GATES_CHECKED ||
+	    section->sh_flags & SHF_WRITE ||
 	    struct_size(table, rows, table->count) > section->sh_size)
 		goto bad;
 	for_each_gate_row(row, table)
@@ -103,8 +110,8 @@ static struct gate_table *find_gates(struct module *mod, const Elf64_Ehdr *elf)
 			goto bad;
 	return table;
 bad:
-	return ERR_PTR(refuse(mod, GATES_SECTION " is not of version %d; confine the module again",
-			      GATES_VERSION));
+	return ERR_PTR(refuse(mod, GATES_SECTION " is not of version %d or %d; confine the module again",
+			      GATES_KEYED, GATES_CHECKED));
 }
 
 /* Without the monitor a confined module runs as any other. See start_gate. */
@@ -168,10 +175,11 @@ static int register_gates(struct domain *domain, struct gate_table *table)
 			return refuse(domain->mod, "its policy does not allow the %s %s",
 				      kind == RULE_ENTRY ? "entry" : "exit", name);
 
-		row->gate = rule - bulkhead_rules;
-		if (kind == RULE_EXIT) {
-			row->gate ^= BULKHEAD_GATE_TAG;
-		} else {
+		if (domain->is_checked)
+			row->gate = bulkhead_make_gate(domain, row - table->rows, rule);
+		else
+			row->gate = (rule - bulkhead_rules) ^ (kind == RULE_EXIT ? BULKHEAD_GATE_TAG : 0);
+		if (kind == RULE_ENTRY) {
 			domain->first_stub = min_t(u64, domain->first_stub, row->stub);
 			domain->last_stub = max_t(u64, domain->last_stub, row->stub);
 		}
@@ -202,6 +210,36 @@ static int claim_data(struct domain *domain)
 	return 0;
 }
 
+static void free_domain(struct domain *domain)
+{
+	atomic_long_sub(domain->overhead, &bulkhead_overhead);
+	bulkhead_free_checks(domain);
+	free_percpu(domain->counts);
+	kfree(domain);
+}
+
+static struct domain *new_domain(unsigned int id, struct module *mod, struct gate_table *table)
+{
+	struct domain *domain = kzalloc(sizeof(*domain), GFP_KERNEL);
+
+	if (!domain)
+		return NULL;
+	domain->id = id;
+	domain->compartment = &bulkhead_compartments[id];
+	domain->mod = mod;
+	domain->counts = alloc_percpu(struct counts);
+	domain->overhead = ksize(domain);
+	atomic_long_add(domain->overhead, &bulkhead_overhead);
+	raw_spin_lock_init(&domain->stack_lock);
+	raw_spin_lock_init(&domain->verdict_lock);
+	bulkhead_init_heap(domain);
+	if (domain->counts &&
+	    (table->version != GATES_CHECKED || !bulkhead_init_checks(domain, table->count)))
+		return domain;
+	free_domain(domain);
+	return NULL;
+}
+
 /* On failure, the loader frees the module's memory, and that undoes this. */
 int bulkhead_confine_module(struct module *mod, const Elf64_Ehdr *elf, const void *file,
 			    size_t size)
@@ -219,29 +257,25 @@ int bulkhead_confine_module(struct module *mod, const Elf64_Ehdr *elf, const voi
 		return refuse(mod, "it is confined, and the policy that was locked at boot lacks it");
 	if (!table || !has_hash(file, size, bulkhead_compartments[id].sha256))
 		return refuse(mod, "it is not the module that its policy was made for");
+	if (table->version == GATES_CHECKED && bulkhead_compartments[id].is_sealed)
+		return refuse(mod, "it is sealed, and that needs a key; confine it with `enforce keys`");
 	/* The loader lets a name be used again before the last user's memory is freed. */
 	if (READ_ONCE(bulkhead_domains[id]))
 		return -EBUSY;
 
-	domain = kzalloc(sizeof(*domain), GFP_KERNEL);
+	domain = new_domain(id, mod, table);
 	if (!domain)
 		return -ENOMEM;
 	error = bulkhead_request(BULKHEAD_LOAD, .load.compartment = id,
 				 .load.core_text = text_of(&mod->mem[MOD_TEXT]),
 				 .load.init_text = text_of(&mod->mem[MOD_INIT_TEXT])).error;
 	if (error) {
-		kfree(domain);
+		free_domain(domain);
 		if (error == -ENOSPC)
 			return refuse(mod, "both keys for sealed modules are in use");
 		return error;
 	}
 
-	domain->id = id;
-	domain->compartment = &bulkhead_compartments[id];
-	domain->mod = mod;
-	raw_spin_lock_init(&domain->stack_lock);
-	bulkhead_init_heap(domain);
-	atomic_long_add(ksize(domain), &bulkhead_overhead);
 	/* Pairs with the readers' dependency on the pointer. */
 	smp_store_release(&bulkhead_domains[id], domain);
 
@@ -267,9 +301,9 @@ static void release(struct domain *domain)
 	bulkhead_forget_caches(domain);
 	bulkhead_forget_ranges(domain);
 	WRITE_ONCE(bulkhead_domains[domain->id], NULL);
-	atomic_long_sub(ksize(domain), &bulkhead_overhead);
+	bulkhead_forget_verdicts();
 	synchronize_rcu_expedited();
-	kfree(domain);
+	free_domain(domain);
 }
 
 /* The loader is about to free all the memory of @mod. */
@@ -296,6 +330,7 @@ void bulkhead_forget_functions(void)
 	unsigned int id;
 
 	bulkhead_forget_symbols();
+	bulkhead_forget_verdicts();
 	rcu_read_lock();
 	for (id = 1; id < bulkhead_nr_compartments; id++) {
 		domain = READ_ONCE(bulkhead_domains[id]);

@@ -4,7 +4,7 @@
  * links by which its objects hang in a list. A loan is looked at only when a store needs it, so
  * it adds nothing to the cost of a call.
  */
-#include "compartments.h"
+#include "checked/checked.h"
 
 /* Where a loan starts, or 0 if a pointer on the way to it leads nowhere. */
 static unsigned long start_of(const struct rule *loan, const struct gate_frame *caller)
@@ -24,7 +24,7 @@ static bool lends(const struct gate_frame *caller, const struct target *target,
 	const struct rule *clause;
 	unsigned long start;
 
-	for_each_clause(clause, &bulkhead_rules[caller->gate]) {
+	for_each_clause(clause, entry_rule(caller)) {
 		start = clause->kind == RULE_LEND ? start_of(clause, caller) : 0;
 		if (start < PAGE_OFFSET || address < start)
 			continue;
@@ -33,6 +33,14 @@ static bool lends(const struct gate_frame *caller, const struct target *target,
 			return true;
 	}
 	return false;
+}
+
+/* What a task that has oopsed left on its stack may be anything. */
+static bool is_entry_of(struct domain *domain, unsigned long gate)
+{
+	if (domain->is_checked)
+		return gate - (unsigned long)domain->gates < domain->nr_gates * sizeof(*domain->gates);
+	return gate >= domain->compartment->first_rule && gate < domain->compartment->end_rule;
 }
 
 /* A loan lasts while the module calls out, and so also when the callee calls it back. */
@@ -44,9 +52,7 @@ bool bulkhead_is_lent(struct domain *domain, const struct target *target, unsign
 
 	while ((stack = bulkhead_next_call(domain, stack))) {
 		caller = &bulkhead_stacks[stack].entry->caller;
-		if (caller->gate >= domain->compartment->first_rule &&
-		    caller->gate < domain->compartment->end_rule &&
-		    lends(caller, target, address, size))
+		if (is_entry_of(domain, caller->gate) && lends(caller, target, address, size))
 			return true;
 	}
 	return false;

@@ -18,7 +18,6 @@
 #define MAX_POLICY_SIZE	SZ_16M
 #define MAX_WORDS	6
 #define BUCKETS		32768
-#define NR_ARGUMENTS	6
 
 atomic_long_t bulkhead_overhead;
 
@@ -113,6 +112,15 @@ static bool parse_loan(struct rule *rule, char **words, int nr_words)
 	return !kstrtou64(words[2], 10, &rule->length);
 }
 
+static unsigned int freed_by(const char *import)
+{
+	if (!strcmp(import, "free_percpu"))
+		return FREE_PERCPU;
+	if (!strcmp(import, "vfree"))
+		return FREE_AREA;
+	return str_has_prefix(import, "kv") ? FREE_OBJECT | FREE_AREA : FREE_OBJECT;
+}
+
 static bool parse_clause(struct rule *rule, char **words, int nr_words)
 {
 	const struct rule *previous = rule - 1;
@@ -133,6 +141,10 @@ static bool parse_clause(struct rule *rule, char **words, int nr_words)
 		return !kstrtou64(words[2], 10, &rule->low) && rule->low < NR_ARGUMENTS;
 	case RULE_LEND:
 		return parse_loan(rule, words, nr_words);
+	case RULE_FREES:
+		while (previous->kind >= RULE_RANGE)
+			previous--;
+		rule->low = freed_by(previous->name);
 	}
 	return true;
 }
@@ -161,16 +173,27 @@ static unsigned long find_export(const char *name)
 	return is_found ? kernel_symbol_value(wanted.sym) : 0;
 }
 
-static bool parse_operands(struct rule *rule, char **words)
+static bool parse_words(struct rule *gate, const char *word)
+{
+	return !kstrtou8(word, 10, &gate->argument) && gate->argument <= STACK_ARGUMENTS;
+}
+
+static bool parse_exit(struct rule *exit, char **words, int nr_words)
+{
+	exit->export = find_export(exit->name);
+	exit->service = exit->export ? bulkhead_find_service(exit->name) : 0;
+	exit->argument = STACK_ARGUMENTS;
+	exit->is_leaf = nr_words == 3 && !strcmp(words[2], "leaf");
+	return nr_words == 2 || exit->is_leaf || parse_words(exit, words[2]);
+}
+
+static bool parse_operands(struct rule *rule, char **words, int nr_words)
 {
 	switch (rule->kind) {
 	case RULE_ENTRY:
-		return !kstrtou8(words[2], 10, &rule->argument) &&
-		       rule->argument <= STACK_ARGUMENTS;
+		return parse_words(rule, words[2]);
 	case RULE_EXIT:
-		rule->export = find_export(rule->name);
-		rule->service = rule->export ? bulkhead_find_service(rule->name) : 0;
-		break;
+		return parse_exit(rule, words, nr_words);
 	case RULE_WRITE:
 		return parse_write(rule, words);
 	case RULE_TABLE:
@@ -188,7 +211,7 @@ static const struct {
 	u8 least_words, most_words;
 } forms[] = {
 	[RULE_ENTRY]		= { "entry", 3, 3 },
-	[RULE_EXIT]		= { "exit", 2, 2 },
+	[RULE_EXIT]		= { "exit", 2, 3 },
 	[RULE_CALL]		= { "call", 2, 2 },
 	[RULE_WRITE]		= { "write", 4, 4 },
 	[RULE_FREE]		= { "free", 2, 2 },
@@ -226,7 +249,7 @@ static bool parse_rule(struct parser *parser)
 
 	rule->name = words[1];
 	rule->next = xchg(bucket_for(id, kind, rule->name), number);
-	return parse_operands(rule, words);
+	return parse_operands(rule, words, parser->nr_words);
 }
 
 static bool parse_line(struct parser *parser, char *line)
@@ -318,6 +341,9 @@ static int load_policy(void)
 	    bulkhead_init_targets())
 		return -ENOMEM;
 	if (parser.nr_compartments > 1) {
+		bulkhead_frame_shapes = bulkhead_alloc_overhead(bulkhead_nr_frames);
+		if (!bulkhead_frame_shapes)
+			return -ENOMEM;
 		bulkhead_page_tags =
 			bulkhead_alloc_overhead(bulkhead_nr_frames * sizeof(*bulkhead_page_tags));
 		if (!bulkhead_page_tags)

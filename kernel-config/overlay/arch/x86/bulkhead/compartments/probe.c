@@ -67,7 +67,8 @@ static unsigned int any_entry(const struct compartment *compartment)
 int bulkhead_probe_store(unsigned int id, struct bulkhead_probe *probe)
 {
 	struct domain *domain = id < bulkhead_nr_compartments ? bulkhead_domains[id] : NULL;
-	unsigned int gate = domain ? any_entry(domain->compartment) : 0, stack;
+	unsigned int gate = domain && !domain->is_checked ? any_entry(domain->compartment) : 0;
+	unsigned int stack;
 	unsigned long flags;
 	long error;
 

@@ -5,6 +5,7 @@
 
 #include <linux/types.h>
 
+struct domain;
 struct pt_regs;
 
 struct bulkhead_probe {
@@ -16,17 +17,27 @@ struct bulkhead_probe {
 	unsigned long fault_address;
 	/* Whether the core would have emulated the store, had the module made it. */
 	bool is_granted;
+	/* For a check: if not 0, the target is on the stack of a call into this compartment. */
+	unsigned int lender;
 };
 
 #if IS_ENABLED(CONFIG_BULKHEAD_SELFTEST)
 
 int bulkhead_probe_store(unsigned int id, struct bulkhead_probe *probe);
 bool bulkhead_probe_fault(struct pt_regs *regs, unsigned long error_code, unsigned long address);
+int bulkhead_probe_check(unsigned int id, struct bulkhead_probe *probe);
+bool bulkhead_answer_probe(struct domain *domain, unsigned long address, unsigned long ip);
 
 #else
 
 static inline bool bulkhead_probe_fault(struct pt_regs *regs, unsigned long error_code,
 					unsigned long address)
+{
+	return false;
+}
+
+static inline bool bulkhead_answer_probe(struct domain *domain, unsigned long address,
+					 unsigned long ip)
 {
 	return false;
 }

@@ -6,6 +6,7 @@
  */
 #include <linux/vmalloc.h>
 #include <linux/xarray.h>
+#include <asm/sections.h>
 
 #include "compartments.h"
 
@@ -15,6 +16,8 @@
  */
 static DEFINE_XARRAY_FLAGS(percpu_ranges, XA_FLAGS_LOCK_IRQ);
 static DEFINE_XARRAY_FLAGS(device_ranges, XA_FLAGS_LOCK_IRQ);
+
+#define HAS_VERDICTS	XA_MARK_0
 
 /* The task that is mapping a device's registers for a compartment. */
 static DEFINE_MUTEX(mapping_mutex);
@@ -39,8 +42,14 @@ static int add(struct xarray *ranges, unsigned long start, size_t size, u32 who,
 
 static void remove(struct xarray *ranges, unsigned long start)
 {
-	if (xa_load(ranges, ~start))
-		store(ranges, start, NULL, 0);
+	bool had_verdicts;
+
+	if (!xa_load(ranges, ~start))
+		return;
+	had_verdicts = ranges == &device_ranges || xa_get_mark(ranges, ~start, HAS_VERDICTS);
+	store(ranges, start, NULL, 0);
+	if (had_verdicts)
+		bulkhead_forget_verdicts();
 }
 
 static bool find(struct xarray *ranges, unsigned long address, struct tagged_range *range)
@@ -87,6 +96,37 @@ bool bulkhead_find_percpu(unsigned long address, struct tagged_range *range)
 		}
 	}
 	return false;
+}
+
+static bool watch(unsigned long offset, unsigned int owner, struct tagged_range *range)
+{
+	if (!find(&percpu_ranges, offset, range) || (owner && range->owner != owner))
+		return false;
+	xa_set_mark(&percpu_ranges, ~range->start, HAS_VERDICTS);
+	return true;
+}
+
+/*
+ * A verdict is about to be kept on this CPU's memory at @address, so have it forgotten when that
+ * is freed. The bounds grow over the neighbours that have the same owner, as the counters of a
+ * firewall do. Returns false if the memory is not of that sort. Interrupts must be off.
+ */
+bool bulkhead_watch_percpu(unsigned long address, unsigned long *start, unsigned long *end)
+{
+	unsigned long base = this_cpu_read(this_cpu_off);
+	struct tagged_range range;
+	unsigned int owner;
+
+	if (address - base < (unsigned long)__per_cpu_end + PERCPU_MODULE_RESERVE)
+		return true;
+	if (!watch(address - base, 0, &range))
+		return false;
+	owner = range.owner;
+	while (owner && *start > (address & PAGE_MASK) && watch(*start - 1 - base, owner, &range))
+		*start = base + range.start;
+	while (owner && *end < PAGE_ALIGN(address + 1) && watch(*end - base, owner, &range))
+		*end = base + range.start + range.size;
+	return true;
 }
 
 void bulkhead_begin_mapping(struct domain *domain)

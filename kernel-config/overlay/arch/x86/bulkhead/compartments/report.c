@@ -5,7 +5,7 @@
 
 #include "compartments.h"
 
-#define COMPARTMENT_LINE	159
+#define COMPARTMENT_LINE	223
 
 void bulkhead_log_violation(const struct compartment *compartment, enum bulkhead_violation kind,
 			    u64 address, u64 value, unsigned long ip, const char *target)
@@ -74,21 +74,37 @@ unsigned long bulkhead_count_pages(void)
 	return count;
 }
 
+static struct counts sum_counts(const struct domain *domain)
+{
+	struct counts sum = { }, *each;
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu) {
+		each = per_cpu_ptr(domain->counts, cpu);
+		sum.entries += READ_ONCE(each->entries);
+		sum.exits += READ_ONCE(each->exits);
+		sum.stores += READ_ONCE(each->stores);
+		sum.lookups += READ_ONCE(each->lookups);
+	}
+	return sum;
+}
+
 static void describe(const struct domain *domain, char *line, size_t size)
 {
 	static const char *const actions[] = { "log", "kill", "halt" };
 	const struct compartment *compartment = domain->compartment;
+	struct counts counts = sum_counts(domain);
 	int number = key_of(compartment);
 	char key[8] = "parked";
 
 	if (number != BULKHEAD_KEY_PARKED)
 		snprintf(key, sizeof(key), "%d", number);
 	snprintf(line, size,
-		 "%s key=%s group=%u action=%s sealed=%d entries=%ld exits=%ld stores=%ld pages=%u stacks=%u violations=%ld",
+		 "%s key=%s group=%u action=%s sealed=%d entries=%lu exits=%lu stores=%lu pages=%u stacks=%u violations=%ld checked=%d lookups=%lu",
 		 compartment->name, key, compartment->group, actions[compartment->action],
-		 compartment->is_sealed, atomic_long_read(&domain->entries),
-		 atomic_long_read(&domain->exits), atomic_long_read(&domain->stores),
-		 compartment->pages, domain->stacks, atomic_long_read(&domain->violations));
+		 compartment->is_sealed, counts.entries, counts.exits, counts.stores,
+		 compartment->pages, domain->stacks, atomic_long_read(&domain->violations),
+		 domain->is_checked, counts.lookups);
 }
 
 /* The file takes several reads. Lines are padded, so that growing counts do not shift them. */

@@ -17,11 +17,6 @@
 #include "../shared/state.h"
 #include "frame.h"
 
-#define CALLEE_SAVED		rbx, rbp, r12, r13, r14, r15
-#define CALLEE_SAVED_BACKWARDS	r15, r14, r13, r12, rbp, rbx
-#define SCRATCH			rdi, rsi, rdx, rcx, rax, r8, r9, r10, r11
-#define SCRATCH_BACKWARDS	r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
-
 .macro assert_size size, registers:vararg
 	.Lsize = 0
 .irp register, \registers
@@ -34,18 +29,6 @@
 
 	assert_size GATE_FRAME_R11, CALLEE_SAVED
 	assert_size GATE_FRAME_FLAGS, SCRATCH, CALLEE_SAVED
-
-.macro push_all registers:vararg
-.irp register, \registers
-	pushq	%\register
-.endr
-.endm
-
-.macro pop_all registers:vararg
-.irp register, \registers
-	popq	%\register
-.endr
-.endm
 
 /*
  * Save a struct gate_frame. Without the monitor, the loader has replaced each switch
@@ -205,7 +188,7 @@ SYM_CODE_START(bulkhead_trap_gate)
 SYM_CODE_END(bulkhead_trap_gate)
 
 /*
- * void bulkhead_call_out(struct gate_frame *frame, target, stack arguments)
+ * void bulkhead_call_out(struct gate_frame *frame, target, stack arguments, their number)
  *
  * Call @target on this stack, with the scratch registers in @frame, and put them
  * back there. The callee finds @frame in %r13.
@@ -217,7 +200,6 @@ SYM_FUNC_START(bulkhead_call_out)
 	subq	$STACK_ARGUMENTS * 8, %rsp
 	movq	%rdx, %rsi
 	movq	%rsp, %rdi
-	movl	$STACK_ARGUMENTS, %ecx
 	rep movsq
 
 	offset = GATE_FRAME_R11

@@ -8,8 +8,7 @@
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 
-#include "slab.h"
-#include "compartments.h"
+#include "objects.h"
 
 struct bulkhead_tag *bulkhead_page_tags __read_mostly;
 
@@ -17,12 +16,6 @@ struct bulkhead_tag *bulkhead_page_tags __read_mostly;
 bool bulkhead_wants_tags(void)
 {
 	return bulkhead_active() ? bulkhead_nr_compartments > 1 : bulkhead_pool_size;
-}
-
-/* With poisoning, SLUB checks that the end of a slab is untouched. */
-static bool is_tagged(struct kmem_cache *cache)
-{
-	return bulkhead_pool_size && (cache->flags & (SLAB_KMALLOC | SLAB_POISON)) == SLAB_KMALLOC;
 }
 
 /* A slab for a single object, made when memory is short, stays untagged. */
@@ -37,20 +30,16 @@ unsigned int bulkhead_slab_objects(struct kmem_cache *cache, unsigned int object
 /* Where the tag of the object around @address is kept, or NULL. */
 static struct bulkhead_tag *tag_of(struct slab *slab, void *address)
 {
-	struct kmem_cache *cache = slab->slab_cache;
-	size_t used = slab->objects * cache->size;
+	struct bulkhead_tag *tags;
 
-	if (!is_tagged(cache))
-		return NULL;
 #ifdef CONFIG_KFENCE
 	static struct bulkhead_tag kfence_tags[KFENCE_POOL_SIZE / PAGE_SIZE];
 
-	if (is_kfence_address(address))
+	if (is_kfence_address(address) && is_tagged(slab->slab_cache))
 		return &kfence_tags[PFN_DOWN((char *)address - __kfence_pool)];
 #endif
-	if (used + slab->objects * sizeof(struct bulkhead_tag) > slab_size(slab))
-		return NULL;
-	return (struct bulkhead_tag *)(slab_address(slab) + used) + obj_to_index(cache, slab, address);
+	tags = tags_of(slab, slab_address(slab));
+	return tags ? tags + obj_to_index(slab->slab_cache, slab, address) : NULL;
 }
 
 void bulkhead_tag_object(struct kmem_cache *cache, void *object, unsigned long caller)
@@ -77,6 +66,10 @@ void __bulkhead_tag_pages(struct page *page, unsigned int order, unsigned long c
 	struct bulkhead_tag *tag = &bulkhead_page_tags[page_to_pfn(page)];
 	unsigned long count = PageHead(page) ? 1 : 1UL << order;
 
+	if (!caller) {
+		bulkhead_forget_shapes(page_to_pfn(page), 1UL << order);
+		bulkhead_forget_recent();
+	}
 	while (count--)
 		*tag++ = (struct bulkhead_tag){ .site = caller & ~SITE_IS_KMALLOC };
 }
@@ -109,6 +102,7 @@ static void adopt_page(unsigned int owner, struct page *page, unsigned int from)
 	if (tag && tag->site && !owner_of(page_to_pfn(page))) {
 		tag->owned_from = from;
 		WRITE_ONCE(tag->owner, owner);
+		bulkhead_forget_shapes(tag - bulkhead_page_tags, compound_nr(compound_head(page)));
 	}
 }
 
@@ -164,16 +158,8 @@ void bulkhead_tag_area(struct vm_struct *area)
 {
 	unsigned int i;
 
-	for (i = 0; i < area->nr_pages; i++) {
-		SetPageChecked(area->pages[i]);
-		set_page_private(area->pages[i], (unsigned long)area);
-	}
-}
-
-struct vm_struct *bulkhead_area_of(struct page *page)
-{
-	/* File systems use both fields, but their pages have a mapping. */
-	return PageChecked(page) && !page->mapping ? (void *)page_private(page) : NULL;
+	for (i = 0; i < area->nr_pages; i++)
+		bulkhead_set_area(area->pages[i], area);
 }
 
 /* Called before vfree() unmaps an area, which it could not do to pages with a key. */
@@ -200,6 +186,8 @@ void bulkhead_release_area(const void *start)
 			was_owned = true;
 		}
 	}
+	if (was_owned && (unsigned long)start >= MODULES_VADDR)
+		bulkhead_forget_verdicts();
 	if (was_owned)
 		bulkhead_flush_all();
 }

@@ -8,8 +8,7 @@
 #include <asm/sections.h>
 #include <asm/unwind.h>
 
-#include "slab.h"
-#include "compartments.h"
+#include "objects.h"
 
 static const void *stack_allocator;
 
@@ -207,6 +206,13 @@ static void describe_range(struct domain *domain, unsigned long address,
 	lies_in(target, address, range->start, range->size);
 }
 
+static void describe_registers(struct domain *domain, unsigned long address,
+			       const struct tagged_range *range, struct target *target)
+{
+	describe_range(domain, address, range, target);
+	target->is_registers = true;
+}
+
 static void describe_dynamic_percpu(struct domain *domain, unsigned long address,
 				    struct target *target)
 {
@@ -290,26 +296,6 @@ static void describe_vmalloc(struct domain *domain, unsigned long address, unsig
 	}
 }
 
-/*
- * SLUB chains free objects by a pointer inside them. An allocation wipes it, and its hardened
- * form is too random for a live object to hold by chance.
- */
-static bool is_free_object(struct slab *slab, void *object)
-{
-#ifdef CONFIG_SLAB_FREELIST_HARDENED
-	struct kmem_cache *cache = slab->slab_cache;
-	unsigned long *link = object + cache->offset, next;
-
-	if (!slab_want_init_on_alloc(0, cache) || cache->offset >= cache->object_size ||
-	    is_kfence_address(object))
-		return false;
-	next = READ_ONCE(*link) ^ cache->random ^ swab((unsigned long)link);
-	return !next || next - (unsigned long)slab_address(slab) < slab_size(slab);
-#else
-	return false;
-#endif
-}
-
 static void describe_cache(struct domain *domain, struct kmem_cache *cache, struct target *target)
 {
 	const char *dash = strrchr(cache->name, '-');
@@ -324,7 +310,7 @@ static void describe_cache(struct domain *domain, struct kmem_cache *cache, stru
 		memcpy(target->class, target->name, strlen("slab:") + dash - cache->name);
 		strscpy(target->class + strlen("slab:") + (dash - cache->name), "-*", sizeof("-*"));
 	}
-	belongs_to(domain, bulkhead_cache_owner(cache), target);
+	belongs_to(domain, READ_ONCE(cache->bulkhead_owner), target);
 }
 
 static void describe_tagged(struct domain *domain, struct bulkhead_tag tag, struct target *target)
@@ -344,7 +330,8 @@ static void describe_slab(struct domain *domain, unsigned long address, struct s
 
 	if (offset / cache->size >= slab->objects || offset % cache->size >= cache->object_size)
 		return refuse(target, NOT_GRANTABLE, "slab:between-objects");
-	if (is_free_object(slab, (void *)address - offset % cache->size))
+	if (!is_kfence_address(first) &&
+	    is_free_object(slab, first, (void *)address - offset % cache->size))
 		return refuse(target, NOT_GRANTABLE, "slab:free-object");
 
 	lies_in(target, address, address - offset % cache->size, cache->object_size);
@@ -377,12 +364,6 @@ static void describe_kernel_page(struct domain *domain, unsigned long address, s
 		classify(target, "page:other");
 }
 
-/* Only the first page of a plain high-order allocation has a count, but each has a tag. */
-static bool is_free_page(struct page *page)
-{
-	return !folio_ref_count(page_folio(page)) && !bulkhead_page_tag(page).site;
-}
-
 static void describe_page(struct domain *domain, unsigned long address, struct page *page,
 			  struct target *target)
 {
@@ -404,7 +385,6 @@ static void describe_page(struct domain *domain, unsigned long address, struct p
 		describe_kernel_page(domain, address, folio, target);
 }
 
-/* The allocators keep their own records in a struct page. */
 static void describe_memmap(struct domain *domain, unsigned long address, struct target *target)
 {
 	unsigned long pfn = (address - VMEMMAP_START) / sizeof(struct page);
@@ -413,9 +393,7 @@ static void describe_memmap(struct domain *domain, unsigned long address, struct
 	name(target, "memmap", "page");
 	lies_in(target, address, (unsigned long)page, sizeof(*page));
 	withhold(target);
-	if (frame_type(pfn) != FRAME_PLAIN || PageSlab(page) || bulkhead_is_heap_page(page) ||
-	    is_free_page(page) || bulkhead_area_of(page) ||
-	    (owner_of(pfn) && owner_of(pfn) != domain->id))
+	if (holds_records(domain, pfn))
 		target->access = NOT_GRANTABLE;
 }
 
@@ -447,13 +425,17 @@ static void describe(struct domain *domain, unsigned long address, struct target
 	unsigned int owner = owner_of(pfn);
 	struct tagged_range range;
 
-	if (owner == domain->id)
+	target->is_private = owner == domain->id ||
+			     (stack_at(address) && runs_on(domain, stack_at(address)));
+	if (target->is_private)
 		name_own(target);
+	else if (address - bulkhead_stack_area - STACK_AREA_SIZE < STACK_AREA_SIZE)
+		refuse(target, NOT_WRITABLE, "stack:return-addresses");
 	else if (is_memmap(address))
 		describe_memmap(domain, address, target);
 	else if ((!leaf || !pfn_valid(pfn) || PageReserved(pfn_to_page(pfn))) &&
 		 is_vmalloc_addr((void *)address) && bulkhead_find_device(address, &range))
-		describe_range(domain, address, &range, target);
+		describe_registers(domain, address, &range, target);
 	else if (!leaf || !(*leaf & _PAGE_RW))
 		refuse(target, NOT_WRITABLE, "read-only");
 	else if (frame_type(pfn) != FRAME_PLAIN)
@@ -480,12 +462,14 @@ static void describe(struct domain *domain, unsigned long address, struct target
 
 void bulkhead_describe(struct domain *domain, unsigned long address, struct target *target)
 {
+	target->renamings = atomic_long_read_acquire(&bulkhead_renamings);
 	target->class[0] = '\0';
 	target->owner = 0;
 	target->offset = 0;
 	target->start = address & PAGE_MASK;
 	target->extent = PAGE_SIZE - offset_in_page(address);
 	target->is_shapeless = false;
+	target->is_registers = false;
 	target->is_lendable = true;
 	target->access = GRANTABLE;
 

@@ -4,7 +4,7 @@
 #include <asm/stacktrace.h>
 #include <asm/unwind.h>
 
-#include "compartments.h"
+#include "checked/checked.h"
 
 /* x86-64 has no stack of this type otherwise. */
 #define STACK_TYPE_PRIVATE	STACK_TYPE_SOFTIRQ
@@ -32,17 +32,18 @@ bool bulkhead_in_private_stack(unsigned long *sp, struct task_struct *task, stru
 	return true;
 }
 
-static bool return_to(struct unwind_state *state, struct gate_frame *frame)
+/* Both kinds of frame end with the return address, and hold the frame pointer at @bp. */
+static bool return_to(struct unwind_state *state, unsigned long *bp, unsigned long *ip)
 {
 	/* The core's stack comes up again after each private one. */
 	state->stack_mask = 0;
-	if (get_stack_info((void *)frame, state->task, &state->stack_info, &state->stack_mask) ||
-	    !on_stack(&state->stack_info, frame, sizeof(*frame)))
+	if (get_stack_info(bp, state->task, &state->stack_info, &state->stack_mask) ||
+	    !on_stack(&state->stack_info, bp, (void *)(ip + 1) - (void *)bp))
 		return false;
 
-	state->ip = READ_ONCE_NOCHECK(frame->ip);
-	state->bp = READ_ONCE_NOCHECK(frame->bp);
-	state->sp = (unsigned long)(frame + 1);
+	state->ip = READ_ONCE_NOCHECK(*ip);
+	state->bp = READ_ONCE_NOCHECK(*bp);
+	state->sp = (unsigned long)(ip + 1);
 	state->regs = NULL;
 	state->prev_regs = NULL;
 	state->signal = false;
@@ -59,13 +60,20 @@ bool bulkhead_unwind_gate(struct unwind_state *state)
 	    on_stack(&state->stack_info, entry, sizeof(*entry))) {
 		struct gate_frame *exit = READ_ONCE_NOCHECK(entry->exit);
 
-		return exit && stack_of(state->task, (unsigned long)exit) && return_to(state, exit);
+		return stack_of(state->task, (unsigned long)exit) &&
+		       return_to(state, &exit->bp, &exit->ip);
+	}
+	if (returns_to_checked_exit(state->ip) && !state->signal) {
+		struct checked_exit *exit = (void *)state->bp;
+
+		return stack_of(state->task, state->bp) && return_to(state, &exit->bp, &exit->ip);
 	}
 
-	if (state->ip != (unsigned long)bulkhead_return_gate)
+	if (state->ip != (unsigned long)bulkhead_return_gate &&
+	    state->ip != (unsigned long)bulkhead_checked_returns)
 		return false;
 	stack = stack_of(state->task, state->sp);
-	return stack && return_to(state, &stack->entry->caller);
+	return stack && return_to(state, &stack->entry->caller.bp, &stack->entry->caller.ip);
 }
 
 /* An oops scans the stack beside the unwinder. Have it change stacks too. */

@@ -65,6 +65,7 @@ EXPORT_SYMBOL_GPL(bulkhead_call);
 static void flush_this_cpu(void *unused)
 {
 	bulkhead_request(BULKHEAD_FLUSH);
+	bulkhead_forget_recent();
 }
 
 void bulkhead_flush_all(void)

@@ -59,6 +59,7 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	emit("compartments", bulkhead_count_loaded());
 	emit("compartment-pages", bulkhead_count_pages());
 	emit("compartment-overhead-bytes", atomic_long_read(&bulkhead_overhead));
+	emit("pooled-stacks", READ_ONCE(bulkhead_pooled_stacks));
 	emit("abandoned-heap-pages", READ_ONCE(bulkhead_abandoned_pages));
 	emit("rebinds", READ_ONCE(bulkhead_rebinds));
 	emit("journal-records", READ_ONCE(bulkhead_journal_records));

@@ -3,14 +3,10 @@
 #ifndef _BULKHEAD_COMPARTMENT_STATE_H
 #define _BULKHEAD_COMPARTMENT_STATE_H
 
+#include "stack_area.h"
 #include "state.h"
 
 #define MAX_COMPARTMENTS	4096	/* so that an id fits in the low bits of a page's address */
-
-/* Stack n is the upper half of slot n, and the lower half its guard. There is no stack 0. */
-#define NR_STACKS		8192
-#define STACK_SLOT_SIZE		(4 * PAGE_SIZE)
-#define STACK_PAGES		2
 
 enum rule_kind {
 	RULE_ENTRY, RULE_EXIT, RULE_CALL, RULE_WRITE, RULE_FREE,
@@ -23,15 +19,16 @@ enum rule_kind {
 /* A line of the policy. The rules for entries and exits are the switch gate table. */
 struct rule {
 	u8 kind;
-	u8 argument;		/* the one a clause checks; for an entry, its words on the stack */
+	u8 argument;		/* the one a clause checks; for a gate, its words on the stack */
 	union {
 		u8 bits;	/* the width of a range's argument */
 		u8 nr_hops;
+		bool is_leaf;	/* an exit whose callee may run on the private stack */
 		u8 first_slot;	/* the word of a table for which bit 0 of @high stands */
 	};
 	bool is_signed;
 	u16 compartment;
-	u16 service;		/* the allocator service that replaces this exit, or 0 */
+	u16 service;		/* the service that replaces this exit, or 0 */
 	u32 next;		/* the next rule with the same hash */
 	const char *name;
 	union {

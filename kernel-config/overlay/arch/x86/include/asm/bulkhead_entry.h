@@ -10,6 +10,8 @@
 #include <asm/bulkhead_abi.h>
 #include <asm/errno.h>
 
+#include "../../bulkhead/shared/stack_area.h"
+
 #ifdef CONFIG_BULKHEAD
 
 #define SYSCALL_SCRATCH	bulkhead_syscall_scratch
@@ -75,6 +77,11 @@
 	JUMP_UNLESS_IN_COMPARTMENT .Lin_core_\@
 	jmp	bulkhead_trap_gate
 .Lin_core_\@:
+	/* A compartment that is held by checks has the core's keys, but not its stack. */
+	movq	%rsp, %rax
+	subq	bulkhead_stack_area(%rip), %rax
+	cmpq	$STACK_AREA_SIZE, %rax
+	jb	bulkhead_checked_trap
 .endm
 
 .macro BULKHEAD_SUSPEND_ON_IST
