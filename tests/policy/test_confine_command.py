@@ -51,7 +51,7 @@ def test_checks_hold_a_module_unless_it_is_sealed_or_somebody_chooses_keys():
         return {it.stem for it in Path("out/policies").glob("*.policy") if load(it).is_checked}
 
     store("sealed yes", name="md4")
-    stored = store("enforce keys", name="md5")
+    stored = store("enforce keys", name="md5").parent
     modules = *map(linked, ("dummy", "md4", "md5")), "--from", stored
     said = bulkhead(*confine(*modules), status=0).stdout
     assert checked() == {"dummy"}
@@ -65,6 +65,14 @@ def test_checks_hold_a_module_unless_it_is_sealed_or_somebody_chooses_keys():
     shutil.rmtree("out")
     bulkhead(*confine(*modules, "--enforce", "keys"), status=0)
     assert checked() == set()
+    Path("out").rename("first")
+    said = bulkhead(
+        *confine(*modules[:3], "--from", "first/policies", "--enforce", "checks")
+    ).stdout
+    assert checked() == set() and "held by keys, as first/policies/dummy.policy says" in said
+
+    shutil.rmtree("out")
+    assert "it is confined already" in error_line(*confine("first/modules/dummy.ko"))
     store("sealed yes\nenforce checks", name="md4")
     assert "only a key can seal a module" in error_line(*confine(*modules))
 

@@ -7,6 +7,7 @@ import pytest
 
 from support.command import bulkhead
 from support.inputs import policies
+from support.process import run
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 
@@ -77,6 +78,13 @@ def test_a_callback_knows_the_structure_around_its_argument():
     static void entry_later(struct work_struct *work) { ((struct sk_buff **)work)[-1]->len = 0; }
     void set_up(struct holder *holder) { holder->work.func = entry_later;"""
     assert "writes sk_buff.len" in open_sites(body)
+
+
+def test_a_copy_of_unknown_length_earns_nothing_beside_its_field():
+    body = "__builtin_memcpy(&queue->private, (void *)address, (unsigned char)n);"
+    sites = open_sites(body)
+    assert "rep movs" in run("objdump", "-d", "linked/sample.ko")
+    assert set(sites) == {"writes Qdisc.private"}
 
 
 def test_a_grant_covers_its_field_and_no_other():

@@ -14,7 +14,7 @@ from .generate import generate
 from .grants import Grants
 from .kernel import Kernel
 from .loans import Loans
-from .model import CHECKS, KEYS, TYPE, Policy
+from .model import CHECKS, KEYS, TYPE, Policy, Remarks
 from .modules import ModuleFile
 from .survey import Survey, survey_all
 
@@ -29,7 +29,7 @@ class Derived:
     interfaces: dict[str, list[str]]
     chosen_in: dict[str, str]  # the stored policy that states a module's action
     cautions: list[str]  # about the stored policies
-    keyed: dict[str, str]  # why checks cannot hold a module
+    overruled: dict[str, str]  # how a module is held and why, if that is not what was asked for
 
 
 def derive(
@@ -51,14 +51,18 @@ def derive(
     for policy in used:
         _require_known_types(policy)
     surveys = survey_all(modules, kernel.types)
-    chosen, keyed = {}, {}
+    chosen, overruled = {}, {}
     for name, module in modules.items():
         chosen[name] = policy = stored.get(name, Policy(name)).as_chosen()
-        if "enforce" in policy.remarks or enforce == KEYS:
-            continue
-        if not enforce and (why := _why_keyed(module, policy)):
-            keyed[name] = why
-        elif not policy.sealed:
+        if "enforce" in policy.remarks:
+            if enforce not in (None, policy.enforce):
+                overruled[name] = f"held by {policy.enforce}, as {policy.path} says"
+        elif enforce == KEYS:
+            # Without the line, deriving again would choose checks.
+            chosen[name] = replace(policy, remarks={**policy.remarks, "enforce": Remarks()})
+        elif (policy.sealed or not enforce) and (why := _why_keyed(module, policy)):
+            overruled[name] = f"held by a key, which is far slower than checks, since {why}"
+        else:
             chosen[name] = replace(policy, enforce=CHECKS)
     policies = [
         _with_rules(policy, surveys[policy.module], kernel)
@@ -76,7 +80,7 @@ def derive(
         for policy in used
         for rule, text in kernel.unknown_rules(policy)
     ]
-    return Derived(policies, facts, covered, names, chosen_in, cautions, keyed)
+    return Derived(policies, facts, covered, names, chosen_in, cautions, overruled)
 
 
 def _why_keyed(module: ModuleFile, policy: Policy) -> str | None:

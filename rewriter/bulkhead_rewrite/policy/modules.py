@@ -104,6 +104,7 @@ class ModuleFile:
         has_btf = self.file.find(".BTF") or os.path.exists(self._btf_beside)
         if has_btf:
             return self
+        self.require_unconfined()
         if not self.file.find(".debug_info"):
             raise InputError("it has no BTF or DWARF; build it with CFLAGS_MODULE=-g", self.path)
         if not (pahole := shutil.which("pahole")):

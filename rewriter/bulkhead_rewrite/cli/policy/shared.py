@@ -109,8 +109,8 @@ def actions(derived: Derived) -> list[str]:
         elif policy.action == "log":
             why = f"since only {covered}, and kill takes {ENOUGH_TO_KILL:.0%}"
         lines.append(f"{policy.module}: {policy.action}, {why}")
-        if cause := derived.keyed.get(policy.module):
-            lines.append(f"    held by a key, which is far slower than checks, since {cause}")
+        if how := derived.overruled.get(policy.module):
+            lines.append(f"    {how}")
         if covered.has_vector_stores and not policy.is_checked:
             lines.append(
                 "    warning: a vector store to shared memory kills the task under any action, "

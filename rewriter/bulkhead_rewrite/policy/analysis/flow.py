@@ -108,6 +108,7 @@ class _Flow:
         self._inference = inference
         self._passed: dict[Place, list[Value]] = {}
         self._result: Pointee | None = None  # what the function that is being followed returns
+        self._copy = UNKNOWN  # where the copy starts whose last word has just been stored
         self.sites: dict[tuple[Place, int], Site] = {}
         self.passed_on: set[Value] = set()
 
@@ -275,8 +276,26 @@ class _Flow:
         is_hinted = self._known.members.get(f"{at.name}+{at.offset}", "own") != "own"
         return slot.name if slot and slot.pointee.name == "void" and not is_hinted else ""
 
+    def _start_of_store(self, step: Step, state: State) -> Value:
+        """GCC copies n bytes to p by a store at p + n - 8, and then `rep movs` from p + 8 aligned.
+
+        Both are stores to what lies at p, and earn nothing in its neighbours.
+        """
+        if not (memory := step.memory):
+            return UNKNOWN
+        address = _address(memory, state)
+        is_sum = NONE not in (memory.base, memory.indexer) and not memory.is_scaled
+        if is_sum and memory.displacement == Value(Kind.NUMBER, offset=-step.size):
+            self._copy = address.moved(step.size)
+            return self._copy
+        if step.effect is Effect.FILL:
+            copy, self._copy = self._copy, UNKNOWN
+            if copy.is_indexed and address.moved(-WORD, True) == copy:
+                return copy
+        return address
+
     def _store(self, step: Step, state: State) -> None:
-        at = self._located(_address(step.memory, state)) if step.memory else UNKNOWN
+        at = self._located(self._start_of_store(step, state))
         value, size = self._source(step, state), step.size
         if step.effect is Effect.FILL:
             size *= _constant(state.get(RCX, UNKNOWN))

@@ -194,6 +194,8 @@ static noinline void free_object(struct page *page, const void *object, unsigned
 	owner = owner_of(page_to_pfn(page));
 	is_live = !(offset_in_page(object) % size) && all_free(size) & ~page->index & BIT(number);
 	is_empty = is_live && put_object(page, number, bulkhead_domains[owner]);
+	if (!is_live && bulkhead_domains[owner])
+		atomic_long_inc(&bulkhead_domains[owner]->violations);
 	raw_spin_unlock_irqrestore(&heap_lock, flags);
 
 	if (is_empty)
