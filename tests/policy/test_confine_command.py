@@ -33,8 +33,11 @@ def test_a_driver_is_confined_from_its_dwarf_and_tried_on_its_device():
     assert "network-driver" in said and "pci-driver" in said
     bulkhead("verify", driver, "out/modules/e1000.ko", status=0)
 
+    # The link takes two seconds to come up, which is just when ARP gives up.
     Path("link.sh").write_text(
-        "ip address add 10.0.2.15/24 dev eth0; ip link set eth0 up; ping -c 2 -w 30 10.0.2.2\n"
+        "ip address add 10.0.2.15/24 dev eth0; ip link set eth0 up\n"
+        "until grep -q up /sys/class/net/eth0/operstate; do usleep 50000; done\n"
+        "ping -c 2 -w 30 10.0.2.2\n"
     )
     Path("fails.sh").write_text("echo no luck; exit 1\n")
     words = "boot-test", companion.bzimage(), "--modules", "out/modules", "--policy", "out/policy"
