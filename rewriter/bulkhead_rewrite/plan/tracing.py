@@ -20,6 +20,7 @@ from iced_x86 import (
     RegisterExt,
 )
 
+from ..base.access import WRITES
 from ..base.cells import signed
 from ..load.relocs import NOWHERE
 from ..scan.listing import ends_flow, is_branch
@@ -34,7 +35,6 @@ _TOP: Place = (Register.RSP, 0)
 ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX, Register.RCX, Register.R8, Register.R9)
 _CLOBBERED = (*ARGUMENTS, Register.RAX, Register.R10, Register.R11)
 _READS = (OpAccess.READ, OpAccess.COND_READ, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
-_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 _MOVES = (Mnemonic.MOV, Mnemonic.MOVSXD, Mnemonic.MOVSX, Mnemonic.MOVZX)
 _CHOICES = frozenset(value for name, value in vars(Mnemonic).items() if name.startswith("CMOV"))
 _THROUGH_GOT = (9, 41, 42)  # R_X86_64_GOTPCREL, GOTPCRELX and REX_GOTPCRELX
@@ -251,12 +251,12 @@ class Tracer:
         for use in info.used_memory() if OpKind.MEMORY not in kinds else ():
             self._trace.indexed |= self._code_in(state.get(use.base, FOREIGN))  # string operations
         for number, kind in enumerate(kinds):
-            if info.op_access(number) in _WRITES:
+            if info.op_access(number) in WRITES:
                 self._noted(result)
                 if kind == OpKind.MEMORY:
                     self._write(address, instruction, result, state)
         for written in info.used_registers():
-            if written.access in _WRITES:
+            if written.access in WRITES:
                 self._set(RegisterExt.full_register(written.register), result, state)
 
     def _noted(self, value: Value) -> Value:

@@ -8,7 +8,7 @@ from iced_x86 import Instruction, OpKind
 
 from ...errors import InputError
 from ...formats.elf import Place, Rela
-from ...load.tables.alternatives import FLAGS, PLAIN, Alternatives
+from ...load.tables.alternatives import FLAGS, PLAIN, REPLACEMENTS, Alternatives
 from ...load.tables.exceptions import Exceptions
 from ...load.tables.jump_labels import JumpLabels
 from ..crossings import REL32_SIZE, instructions
@@ -101,6 +101,10 @@ class Code:
     @staticmethod
     def _site_length(entry: _Entry) -> int:
         return (FLAGS if len(entry.raw) == FLAGS.size else PLAIN).get(entry.raw, "site_length")
+
+    def is_replacement(self, place: Place) -> bool:
+        """Tell whether this is code that the kernel copies to the site of an alternative."""
+        return self.module.file.sections[place.section].name == REPLACEMENTS
 
     def destination(self, step: Step) -> Place | None:
         """Return where a direct branch leads, or None if that is an import."""

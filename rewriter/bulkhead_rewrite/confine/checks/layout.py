@@ -8,7 +8,6 @@ from ...base.cells import fits
 from ...base.x86 import ESCAPE, JMP, JMP_SHORT, JMP_SHORT_SIZE, JMP_SIZE, NOP, NOPS
 from ...formats import elf
 from ...formats.elf import Place
-from ...load.tables.alternatives import REPLACEMENTS
 from ..crossings import REL32_SIZE
 from . import calls
 from .calls import Call
@@ -55,8 +54,7 @@ class Layout:
                 checks[place] = calls.assemble_in_span(needs.checks[place], first)
         self.spots: dict[int, list[Spot]] = {section.index: [] for section in code.sections}
         for place, step in code.steps.items():
-            is_copied = code.module.file.sections[place.section].name == REPLACEMENTS
-            if is_copied and place in needs.called:
+            if code.is_replacement(place) and place in needs.called:
                 raise code.refusal(place, "is called inside an alternative")
             self.spots[place.section].append(
                 Spot(

@@ -16,17 +16,16 @@ from iced_x86 import (
     RflagsBits,
 )
 
+from ...base.access import WRITES
 from ...base.cells import signed
 from ...formats import elf
 from ...formats.elf import Place, Rela
-from ...load.tables.alternatives import REPLACEMENTS
 from .code import Code, Step
 
 # A private stack has a guard of 8 KiB on either side, so nothing within this reach can miss it.
 STACK_REACH = 4096
 _BELOW_STACK = 128
 _SIZES, _PERCPU_SIZES = (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8, 16)
-_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 _STORES_A_VALUE = (Mnemonic.MOV, Mnemonic.MOVNTI, Mnemonic.XCHG, Mnemonic.CMPXCHG)
 _CHANGES_A_BIT = (Mnemonic.BTS, Mnemonic.BTR, Mnemonic.BTC)
 _MOVES_STACK = (Mnemonic.PUSH, Mnemonic.POP, Mnemonic.PUSHFQ, Mnemonic.POPFQ, Mnemonic.CALL)
@@ -91,8 +90,7 @@ class Needs:
         self.checks: dict[Place, Check] = {}
         for place, step in code.steps.items():
             if check := self._check_for(step):
-                is_copied = code.module.file.sections[place.section].name == REPLACEMENTS
-                if is_copied or code.patched.get(place, place) != place:
+                if code.is_replacement(place) or code.patched.get(place, place) != place:
                     raise code.refusal(place, "needs a check inside an alternative")
                 self.checks[place] = check._replace(keeps_flags=self._reads_flags(place))
             if step.instruction.is_call_near and (callee := code.destination(step)):
@@ -113,20 +111,20 @@ class Needs:
             leaves = not it.is_call_near and not self._code.destination(step)
             return Check("return") if leaves else None
         info = self._info.info(it)
-        written = [number for number in range(it.op_count) if info.op_access(number) in _WRITES]
+        written = [number for number in range(it.op_count) if info.op_access(number) in WRITES]
         in_memory = [n for n in written if it.op_kind(n) in (OpKind.MEMORY, OpKind.MEMORY_ESRDI)]
         if it.mnemonic in _MOVES_STACK and (
             it.mnemonic != Mnemonic.POP or it.op0_register != Register.RSP
         ):
             return self._store_check(step, in_memory[0]) if in_memory else None
         if any(
-            RegisterExt.full_register(used.register) == Register.RSP and used.access in _WRITES
+            RegisterExt.full_register(used.register) == Register.RSP and used.access in WRITES
             for used in info.used_registers()
         ):
             return self._stack_check(step)
         if in_memory:
             return self._store_check(step, in_memory[0])
-        if any(used.access in _WRITES for used in info.used_memory()):
+        if any(used.access in WRITES for used in info.used_memory()):
             raise self._code.refusal(step.place, "writes memory that is not among its operands")
         return None
 

@@ -13,12 +13,12 @@ from iced_x86 import (
     InstructionInfoFactory,
     MemorySizeExt,
     Mnemonic,
-    OpAccess,
     OpKind,
     Register,
     RegisterExt,
 )
 
+from ...base.access import WRITES
 from ...confine.crossings import REGISTERS
 from ...confine.module import LinkedModule
 from ...formats import elf
@@ -32,7 +32,6 @@ NONE = 16  # in place of a register
 THIS_MODULE = "__this_module"
 
 _THUNKS = {f"__x86_indirect_thunk_{name}": number for number, name in enumerate(REGISTERS)}
-_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 _IMMEDIATES = (
     OpKind.IMMEDIATE8TO64,
     OpKind.IMMEDIATE32TO64,
@@ -204,9 +203,9 @@ class _Reader:
         step.clobbered = tuple(
             _NUMBERS[used.register]
             for used in info.used_registers()
-            if used.access in _WRITES and used.register in _NUMBERS
+            if used.access in WRITES and used.register in _NUMBERS
         )
-        if not any(used.access in _WRITES for used in info.used_memory()):
+        if not any(used.access in WRITES for used in info.used_memory()):
             return
         step.effect, step.size = Effect.STORE, MemorySizeExt.size(instruction.memory_size)
         step.is_vector = any(

@@ -10,16 +10,15 @@ from iced_x86 import (
     Instruction,
     InstructionInfoFactory,
     Mnemonic,
-    OpAccess,
     OpKind,
     Register,
     RegisterExt,
 )
 
+from ...base.access import WRITES
 from ...base.cells import signed
 
 _WORD = 8
-_WRITES = (OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.READ_WRITE, OpAccess.READ_COND_WRITE)
 _SIGNS = {Mnemonic.ADD: 1, Mnemonic.SUB: -1}
 _IMMEDIATES = (OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64)
 _INFO = InstructionInfoFactory()
@@ -55,7 +54,7 @@ class Stack(NamedTuple):
         written = {
             RegisterExt.full_register(used.register)
             for used in info.used_registers()
-            if used.access in _WRITES
+            if used.access in WRITES
         }
         top = self._top_after(instruction) if Register.RSP in written else self.top
         if top is None:
@@ -65,7 +64,7 @@ class Stack(NamedTuple):
             frame = self.top if _copies(instruction, Register.RBP, Register.RSP) else None
         slots = self.slots
         for used in info.used_memory():
-            if used.access in _WRITES and used.base == Register.RSP and not used.index:
+            if used.access in WRITES and used.base == Register.RSP and not used.index:
                 offset = self.top + signed(used.displacement)
                 slots = tuple(_stored(s, instruction) if s.offset == offset else s for s in slots)
         return Stack(top, frame, slots).moved_to(top)
