@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.companion]
 PREPARE = """mount -t debugfs debugfs /sys/kernel/debug; cd /sys/kernel/debug
 echo 0 >failslab/verbose; echo 0 >fail_page_alloc/verbose; echo 0 >fail_page_alloc/min-order
 """
+FAILURES = "/sys/kernel/debug/fail_page_alloc"
 WORK = "load cpuid; for i in 1 2 3; do head -c 16 /dev/cpu/0/cpuid | tail -c 12; done\n"
 
 
@@ -31,7 +32,7 @@ def test_a_compartment_borrows_a_stack_if_there_is_no_page_for_one(percent):
     with companion.boot(modules=["cpuid"], memory_mib=256, **companion.keyed()) as guest:
         # By default this fails the allocations that cannot wait.
         guest.check(f"{PREPARE}cd fail_page_alloc; echo -1 >times; echo {percent} >probability")
-        said = guest.check(WORK + "echo 0 >/sys/kernel/debug/fail_page_alloc/probability")
+        said = guest.check(f"{WORK}echo 0 >{FAILURES}/probability")
         line = guest.check("grep '^cpuid ' /sys/kernel/bulkhead/compartments")
         counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)}
         assert said == "GenuntelineI" * 3  # as the registers hold it
@@ -46,17 +47,16 @@ def test_calls_under_checks_draw_on_a_reserve_if_there_is_no_page_for_a_stack():
         guest.check("load evdev button")
 
         def stacks_added(sleepers: int, percent: int) -> int:
+            guest.check(f"cd {FAILURES}; echo -1 >times; echo {percent} >probability")
             before = int(companion.status(guest)["pooled-stacks"])
-            guest.check(
-                f"""cd /sys/kernel/debug/fail_page_alloc; echo -1 >times
-                echo {percent} >probability
-                for i in $(seq {sleepers}); do cat /dev/input/event0 >/dev/null & done"""
-            )
+            guest.check(f"for i in $(seq {sleepers}); do cat /dev/input/event0 >/dev/null & done")
             asleep = "$(cat /proc/[0-9]*/wchan | grep -o evdev_read | wc -l)"
             companion.wait_until(guest, f"[ {asleep} = {sleepers} ]")
-            guest.check("echo 0 >/sys/kernel/debug/fail_page_alloc/probability; killall cat")
+            # Once there are pages again, any call may refill the reserve.
+            added = int(companion.status(guest)["pooled-stacks"]) - before
+            guest.check(f"echo 0 >{FAILURES}/probability; killall cat")
             companion.wait_until(guest, f"[ {asleep} = 0 ]")
-            return int(companion.status(guest)["pooled-stacks"]) - before
+            return added
 
         guest.check(PREPARE)
         assert stacks_added(10, percent=100) == 0
