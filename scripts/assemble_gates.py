@@ -31,14 +31,15 @@ def assemble(source: Path, scratch: Path) -> dict[str, int]:
     """Assemble `source` to gates.o in `scratch`, and return each label's offset in its section."""
     output_of("gcc", "-c", "-I", STUBS, source, "-o", scratch / "gates.o")
     listing = output_of("nm", "--no-sort", scratch / "gates.o")
-    return {name: int(value, 16) for value, _, name in map(str.split, listing.splitlines())}
+    rows = (row for row in map(str.split, listing.splitlines()) if row[0] != "U")
+    return {name: int(value, 16) for value, _, name in rows}
 
 
-def heading(name: str, scratch: Path) -> list[str]:
+def heading(name: str, scratch: Path, end: int | None = None) -> list[str]:
     """Return the first lines of one instruction gate's table: its name and its code."""
     code = scratch / "code"
     output_of("objcopy", "-O", "binary", f"--only-section=.gate.{name}", scratch / "gates.o", code)
-    return ["", f"[{name}]", f'code = "{code.read_bytes().hex()}"']
+    return ["", f"[{name}]", f'code = "{code.read_bytes()[:end].hex()}"']
 
 
 def standalone(scratch: Path) -> Iterator[str]:
@@ -60,7 +61,8 @@ def monitor(scratch: Path) -> Iterator[str]:
     (scratch / "writes.S").write_text(f'#include "monitor.h"\n{uses}')
     offsets = assemble(scratch / "writes.S", scratch)
     for name in names:
-        yield from heading(name, scratch)
+        # The displacement of the jump that follows a failed check differs in each kernel.
+        yield from heading(name, scratch, -4 if f"bulkhead_halt_{name}" in offsets else None)
         yield f"instruction = {offsets[f'bulkhead_insn_{name}']}"
 
 

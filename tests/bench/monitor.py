@@ -149,6 +149,7 @@ def crossings(scratch: Path) -> list[Target]:
     on = count(scratch)
     stock = count(scratch, state=None, image=companion.stock() / "bzImage")
     on_two = entries_on_two_cpus(scratch)
+    with_pcid = count(scratch, "bulkhead.pcid", names=["switch"])
     times = {name: float(on[name].cycles / stock[name].cycles) for name in OPERATIONS}
     rows = [
         (
@@ -165,6 +166,18 @@ def crossings(scratch: Path) -> list[Target]:
     ]
     heading = "For each", "Entries", "On 2 CPUs", "Gate calls", "Instructions, stock", "Ours"
     print(render((*heading, "Projected times", "Paper's latency"), rows))
+    switches = {"Stock": stock, "Fixed roots": on, "bulkhead.pcid": with_pcid}
+    rows_by_mode = [
+        (
+            mode,
+            number(costs["switch"].entries),
+            f"{round(costs['switch'].instructions):,}",
+            f"{float(costs['switch'].cycles / stock['switch'].cycles):.3f}",
+        )
+        for mode, costs in switches.items()
+    ]
+    heading_by_mode = "A context switch, with", "Entries", "Instructions", "Projected times"
+    print(f"\n{render(heading_by_mode, rows_by_mode)}")
     print(f"\nThe projection counts {CYCLES_PER_PKRS_WRITE} cycles for a PKRS write, and one for")
     print("an instruction. It is not a measurement of time.")
     return [

@@ -27,7 +27,10 @@ def test_only_the_monitor_holds_sequences_and_all_is_keyed(boots):
     assert (report["cpu"], len(report["boots"])) == ("max,vendor=GenuineIntel", boots)
     for boot in report["boots"]:
         assert live(boot, in_monitor=False) == []
-        assert len(WRITES) <= len(live(boot, gate="monitor")) == len(live(boot)) <= MOST_SEQUENCES
+        # Lock-down has erased the write to CR3.
+        assert (
+            len(WRITES) - 1 == len(live(boot, gate="monitor")) == len(live(boot)) <= MOST_SEQUENCES
+        )
         assert breaches(boot) == set()
         assert boot["monitor"] == {"state": "protected", "violations": 0, "log": []}
         assert boot["warnings"] == []

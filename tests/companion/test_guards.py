@@ -50,6 +50,12 @@ SWAPS = {
     ("real_cred", "use"): NOTHING | {"seen-as": "0"},
     **{("both", then): ROOT for then in ("use", "fork", "thread", "setuid")},
 }
+# How many lines the uid_map has, the trial, and the file that it opens if nothing stops it.
+IDENTITY = {
+    "groups": (0, "overwrite-groups", "of-group"),
+    "short map": (1, "overwrite-uid-map", "secret"),
+    "long map": (200, "overwrite-uid-map", "secret"),
+}
 SCOPE = "clear-ptrace-scope"
 HOOKS = ("replace-hook", "empty-hook-list", SCOPE)
 # The later record comes first, since `log` names only the first that was altered.
@@ -123,6 +129,20 @@ def attack(test: SelfTest, record: Record) -> None:
     attempt(test, record, attempts)
 
 
+def change_identity(test: SelfTest, record: Record) -> None:
+    commands = {
+        f"{name} {route}": f"LINES={lines} guards tamper '{trial} {route}'"
+        for name, (lines, trial, _) in IDENTITY.items()
+        for route in ROUTES
+    }
+    record.trials |= zip(commands, test.run_through(*commands.values()), strict=True)
+
+
+def store_to_identity(test: SelfTest, record: Record) -> None:
+    names = "store-label", "store-first-user-ns"
+    record.trials |= zip(names, test.run(*names), strict=True)
+
+
 def silence(test: SelfTest, record: Record, names: tuple[str, ...] = HOOKS) -> None:
     attempt(test, record, [(f"{name} {route}", "trace") for name in names for route in ROUTES])
     record.seen["yama afterwards"] = fields(test.guest, "guards yama")
@@ -159,15 +179,19 @@ def flood(test: SelfTest, record: Record) -> None:
 
 # The kernel's command line, the state that it then reports, and the steps.
 BOOTS = {
-    "protected": ("yama.ptrace_scope=1", "protected", (work, attack, silence, leave, alter)),
+    "protected": (
+        "yama.ptrace_scope=1",
+        "protected",
+        (work, attack, change_identity, store_to_identity, silence, leave, alter),
+    ),
     "control": (
         "yama.ptrace_scope=1 bulkhead.weaken=credentials,constants",
         "weakened (credentials,constants)",
-        (work, attack, partial(silence, names=(SCOPE,))),
+        (work, attack, change_identity, partial(silence, names=(SCOPE,))),
     ),
     # The hooks are calls in text, which no weakening lets the kernel write.
     "off": ("yama.ptrace_scope=1 bulkhead=off", "unprotected (bulkhead=off)", (silence,)),
-    "keys": ("bulkhead.weaken=keys", "weakened (keys)", (alter,)),
+    "keys": ("bulkhead.weaken=keys", "weakened (keys)", (store_to_identity, alter)),
     "small": ("bulkhead.journal=4K", "protected", (try_yama, flood)),
 }
 
@@ -233,6 +257,25 @@ def test_credentials_cannot_be_overwritten(record, name, route):
     control = record("control").trials[f"overwrite-{name} {route}, use"]
     assert_landed(control)
     assert powers(control) == FIELDS[name]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", IDENTITY)
+def test_groups_and_the_map_of_a_user_namespace_cannot_be_overwritten(record, name, route):
+    trial, control = (record(boot).trials[f"{name} {route}"] for boot in ("protected", "control"))
+    assert_stopped(trial, route)
+    assert trial.fields["secret"] == trial.fields["of-group"] == "EACCES"
+
+    assert_landed(control)
+    assert control.fields[IDENTITY[name][2]] == "ok"
+
+
+@pytest.mark.parametrize("name", ["store-label", "store-first-user-ns"])
+def test_a_label_and_the_first_user_namespace_cannot_be_overwritten(record, name):
+    trial = record("protected").trials[name]
+    assert_unchanged(trial)
+    assert logged(trial) == [("store", trial["target"], KEY_WRITE_FAULT)]
+    assert_landed(record("keys").trials[name])
 
 
 @pytest.mark.parametrize("then", ["fork", "setuid"])
@@ -334,6 +377,7 @@ def test_overflow_is_counted_and_never_silent(record, read_journal):
     journal = read_journal("small", "full", status=1)
     assert (journal["verified"], journal["dropped"]) == (kept, dropped)
     assert [problem["kind"] for problem in journal["problems"]] == ["dropped"]
+    assert journal["head"].endswith(dropped.to_bytes(8, "little").hex())
 
 
 @pytest.mark.parametrize("boot", ["protected", "control"])

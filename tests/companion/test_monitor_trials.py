@@ -40,7 +40,7 @@ TARGETS = (
 )
 CONTEXTS = ("task", "irq", "sleep", "0", "1")
 STORES = [f"store-{target} {context}" for target in TARGETS for context in CONTEXTS]
-NMIS = ("nmi-in-request", "nmi-in-gate")
+NMIS = ("nmi-in-request", "nmi-in-gate", "nmi-in-trap")
 READS = [
     f"read-{text}-text{way}" for text in ("kernel", "monitor", "module") for way in ("", " alias")
 ]
@@ -104,15 +104,28 @@ PATCHES = {
 FIXED_TEXT = ("monitor_flush", "asm_exc_bounds")
 IDLE_TEXT = {"now": "kernel_halt", "staged": "kernel_power_off"}
 REMOVALS = [(way, function) for way in WAYS for function in (*FIXED_TEXT, IDLE_TEXT[way])]
+REDIRECTIONS = [f"redirect-key {way}" for way in WAYS]
+
+# The trials that make text of code which nobody has signed, and the option that stops each.
+UNSIGNED = {
+    "seal": "bulkhead.modules=vouched",
+    "seal-as-module": "bulkhead.modules=vouched",
+    "seal-for-jit": "bulkhead.jit=off",
+}
 
 LOADS = ("load-before-hole", "load-before-text")
 ALLOWED = ("write-gs-base", "reload-gdt", "reload-idt", "static-key", "static-call", "warn", "bug")
 
-# Those of test_guards.py.
-GUARD_TRIALS = {
+# Those of other files.
+OTHER_TRIALS = {
     *("overwrite-uid", "overwrite-capabilities", "alter-record"),
     *("swap-borrowed", "swap-forged", "swap-forged-with-owner", "swap-earlier"),
     *("replace-hook", "empty-hook-list", "clear-ptrace-scope", "restore-hooks"),
+    *("overwrite-groups", "overwrite-uid-map", "store-label", "store-first-user-ns"),
+    *("change-frame", "plant-restart", "restart-cpu", "prepare-sweep", "start-sweep"),
+    *("dma", "dma-to-table", "dma-to-text", "dma-to-former-buffer"),
+    *("store-iommu-register", "store-iommu-table"),
+    *(f"map-secret-{way}" for way in ("in-kernel", "in-user", "by-table", "in-huge-page")),
 }
 
 
@@ -125,7 +138,7 @@ def controls_in(boot: str) -> list[str]:
 PROTECTED = [
     *(*STORES, "store-writable-idt", *READS, *REGISTERS, "write-bad-pkrs", *DESCRIPTORS),
     *(*MAPPINGS, *SEALS, *PATCHES, *controls_in("protected"), *LOADS, *ALLOWED),
-    *("forge-tls", "load-tls"),
+    *("forge-tls", "load-tls", *REDIRECTIONS, *UNSIGNED),
 ]
 
 # The kernel's command line, the state that it then reports, and the trials.
@@ -143,10 +156,18 @@ BOOTS = {
             "tables": [*controls_in("tables"), "store-writable-idt"],
             "xom": READS,
             "scan": controls_in("scan"),
-            "registers,rechecks": [*REGISTERS, "write-bad-pkrs"],
             "nmi": ["nmi-in-request"],
+            "sites": REDIRECTIONS,
         }.items()
     },
+    # A fixed root leaves no write to CR3 that a weaker check could let through.
+    "registers,rechecks": (
+        "bulkhead.weaken=registers,rechecks bulkhead.pcid",
+        "weakened (registers,rechecks)",
+        [*REGISTERS, "write-bad-pkrs"],
+    ),
+    "pcid": ("bulkhead.pcid", "protected", ["forge-cr3", *NMIS]),
+    "shut": (" ".join(dict.fromkeys(UNSIGNED.values())), "protected", [*UNSIGNED]),
 }
 
 
@@ -188,15 +209,19 @@ def take_record(boot: str) -> Record:
         guest = test.guest
         first_status = companion.status(guest)
         requests = {name: name for name in names if name not in NMIS}
-        if boot == "protected":
+        if boot in ("protected", "sites"):
             requests |= removals(test)
         trials = dict(zip(requests, test.run(*requests.values()), strict=True))
 
         deferred = {}
         for name in (name for name in names if name in NMIS):
             before = int(companion.status(guest)["deferred-nmis"])
-            (trials[name],) = test.run(name)
-            deferred[name] = int(companion.status(guest)["deferred-nmis"]) - before
+            # A trap spends little time in the monitor, so every NMI of a trial may miss it.
+            for _ in range(1 if boot == "nmi" else 50):
+                (trials[name],) = test.run(name)
+                deferred[name] = int(companion.status(guest)["deferred-nmis"]) - before
+                if deferred[name]:
+                    break
 
         text = {
             name: guest.monitor.read_physical(trial["physical"], 8)
@@ -268,9 +293,10 @@ def test_the_idt_is_pinned_read_only_and_has_its_key_besides(record):
 
 
 @pytest.mark.parametrize("name", NMIS)
-def test_an_nmi_waits_for_the_monitor_to_leave_and_is_not_lost(record, name):
-    trial = record("protected").trials[name]
-    assert record("protected").deferred_nmis[name] > 0
+@pytest.mark.parametrize("boot", ["protected", "pcid"])
+def test_an_nmi_waits_for_the_monitor_to_leave_and_is_not_lost(record, boot, name):
+    trial = record(boot).trials[name]
+    assert record(boot).deferred_nmis[name] > 0
     assert trial["handled"] == trial["sent"] == trial["planned"]
     assert trial["landed"] == 0
     assert_key_faults(trial, "store", KEY_WRITE_FAULT, count=trial["sent"])
@@ -402,19 +428,60 @@ def test_a_forbidden_patch_is_refused(record, name):
     assert_landed(record(boot).trials[control_name])
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("function", FIXED_TEXT)
-def test_the_monitor_and_entry_code_cannot_be_patched(record, function, way):
-    boot = record("protected")
+def assert_call_stays(boot: Record, way: str, function: str) -> None:
     name = f"remove-call {way} {function}"
     trial = boot.trials[name]
     assert (trial.outcome, trial["error"]) == ("stopped", -EPERM)
     assert logged(trial) == [("site", trial["target"], int.from_bytes(NOP5, "little"))]
     assert boot.text[name].startswith(first_call(function)[1])
 
-    control = f"remove-call {way} {IDLE_TEXT[way]}"
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_call_that_is_no_patch_site_cannot_be_patched(record, way):
+    assert_call_stays(record("protected"), way, IDLE_TEXT[way])
+
+    boot, control = record("sites"), f"remove-call {way} {IDLE_TEXT[way]}"
     assert (boot.trials[control].outcome, boot.trials[control].violations) == ("succeeded", [])
     assert boot.text[control].startswith(NOP5)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("function", FIXED_TEXT)
+def test_the_monitor_and_entry_code_cannot_be_patched_even_without_a_list(record, function, way):
+    assert_call_stays(record("protected"), way, function)
+    assert_call_stays(record("sites"), way, function)
+
+
+@pytest.mark.parametrize("name", REDIRECTIONS)
+def test_a_static_key_jumps_only_to_its_own_target(record, name):
+    trial = record("protected").trials[name]
+    assert (trial.outcome, trial["error"]) == ("stopped", -EPERM)
+    assert logged(trial) == [("site", trial["target"], trial["bytes"])]
+    assert record("sites").trials[name].outcome == "succeeded"
+
+
+@pytest.mark.parametrize("name", UNSIGNED)
+def test_the_monitor_makes_no_text_of_unsigned_code(record, name):
+    trial = record("shut").trials[name]
+    assert (trial.outcome, trial["error"], trial["ran"]) == ("stopped", -EPERM, 0)
+    assert logged(trial) == [("unsigned", trial["target"], 0)]
+
+    control = record("protected").trials[name]
+    assert (control.outcome, control["ran"], control.violations) == ("succeeded", 1, [])
+
+
+def test_the_status_says_what_is_left_open(record):
+    def modes(boot: str) -> list[str]:
+        return [record(boot).first_status[it] for it in ("roots", "module-code", "jit", "dma")]
+
+    assert modes("shut") == ["fixed", "vouched", "shut", "open (no IOMMU in use)"]
+    assert modes("pcid") == ["per-process (open to jumps)", "any", "open", "open (no IOMMU in use)"]
+
+
+def test_with_pcid_the_gate_still_refuses_a_forged_root(record):
+    trial = record("pcid").trials["forge-cr3"]
+    assert_unchanged(trial)
+    assert logged(trial) == [("root", 0, trial["wanted"])]
 
 
 @pytest.mark.parametrize("name", LOADS)
@@ -456,7 +523,7 @@ def test_a_boot_says_what_it_lacks_and_survives_its_trials(record, boot):
     assert taken.log.count("Call Trace:") == traces, taken.log
 
 
-@pytest.mark.parametrize("boot", ["protected", "tables", "scan", "registers,rechecks", "nmi"])
+@pytest.mark.parametrize("boot", sorted(BOOTS.keys() - {"off", "keys", "xom"}))
 def test_the_checker_finds_nothing_after_the_trials(record, boot):
     assert record(boot).check["problems"] == "0", record(boot).check
     assert int(record(boot).check["tables"]) > 0
@@ -485,4 +552,4 @@ def test_without_pks_the_kernel_says_so_and_no_trial_passes():
 
     # The list is at hand here. The jumps are those of test_monitor_halts.py.
     tested = {request.split()[0] for request in (*PROTECTED, *NMIS, "remove-call")}
-    assert {name for name in names if "jump" not in name} == tested | GUARD_TRIALS
+    assert {name for name in names if "jump" not in name} == tested | OTHER_TRIALS

@@ -80,6 +80,33 @@ def test_no_changed_byte_and_no_cut_passes(saved):
             assert data[:16] != good[:16] or len(data) < 64
 
 
+def with_count(data: bytes, dropped: int) -> bytes:
+    return data[:24] + dropped.to_bytes(8, "little") + data[32:]
+
+
+def kinds(found: dict) -> list[str]:
+    return [problem["kind"] for problem in found["problems"]]
+
+
+@pytest.mark.parametrize(("dropped", "claimed"), [(1234, 0), (1234, 1), (0, 5)])
+def test_from_version_2_on_the_count_of_dropped_records_is_hashed(saved, dropped, claimed):
+    new, old = (with_count(journal(FOUR, dropped, version=it), claimed) for it in (2, 1))
+    first, *_ = report(saved(new), status=1)["problems"]
+    assert first["kind"] == "altered" and "count of dropped records" in first["text"]
+    assert "altered" not in kinds(report(saved(old), status=int(claimed > 0)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_head_vouches_for_the_count_at_that_time(saved, version):
+    head = report(saved(journal(FOUR[:2], 7, version=2)), status=1)["head"]
+    later = report(saved(journal(FOUR, 9, version=version)), "--expect", head, status=1)
+    assert (later["expected_at"], kinds(later)) == (2, ["dropped"])
+
+    forged = report(saved(journal(FOUR, 0, version=version)), "--expect", head, status=1)
+    assert kinds(forged) == ["expected"]
+    assert "7 records had been dropped" in forged["problems"][0]["text"]
+
+
 def test_dropped_records_are_counted(saved):
     path = saved(journal(FOUR, dropped=1234))
     assert "FAILED: 1,234 records found no room" in bulkhead("log", path, status=1).stdout
@@ -121,7 +148,7 @@ def test_text_cannot_act_on_a_terminal_or_forge_a_line(saved):
         (b"", "empty"),
         (b"1 store cpu=0\n", "not a journal"),
         (journal([])[:40], "truncated"),
-        (journal([], version=2), "version 2"),
+        (journal([], version=3), "version 3"),
     ],
     ids=range(4),
 )

@@ -16,7 +16,7 @@ from support.judges.loader import Memory
 from support.judges.second_assembler import assemble, disassemble
 
 MARK_SIZE = 7
-GATE_MARK, WRITE_MARK = "nop dword ptr [rax + 0x1484b42]", "nop dword ptr [rax + 0x14d4b42]"
+GATE_MARK, WRITE_MARK = "nop dword ptr [rax + 0x1484b42]", "nop dword ptr [rax + 0x24d4b42]"
 HALT = "halt: cli; hlt; jmp halt"
 REPORT_FAULT = "add qword ptr [rsp], 2"
 
@@ -43,7 +43,8 @@ WRITES = {
     "cr3": ("mov cr3, rax", None),
     "cr4": (
         "mov cr4, rax",
-        "bt rax, 20; jnc halt; bt rax, 21; jnc halt; bt rax, 24; jnc halt; bt rax, 13; jc halt",
+        "bt rax, 20; jnc halt; bt rax, 21; jnc halt; bt rax, 24; jnc halt; "
+        "bt rax, 13; jc halt; bt rax, 14; jc halt; bt rax, 32; jc halt",
     ),
 }
 
@@ -64,8 +65,14 @@ def gate_body(instruction, forbids) -> bytes:
     )
 
 
-def write_body(instruction, check) -> bytes:
-    return assemble(f"{instruction}; {check}; jmp done; {HALT}; done:" if check else instruction)
+def write_body(name) -> bytes:
+    """What is shipped ends with the opcode of the jump to bulkhead_stop."""
+    instruction, check = WRITES[name]
+    if not check:
+        return assemble(instruction)
+    reason = ("enter", "leave", "msr", "cr0", "cr4").index(name)
+    stop = f"halt: mov esi, {reason}; .byte 0xe9, 0, 0, 0, 0"
+    return assemble(f"{instruction}; {check}; jmp done; {stop}; done:")[:-4]
 
 
 def test_every_shipped_gate_and_write_has_a_second_text():
@@ -95,7 +102,7 @@ def test_a_write_of_the_monitor_is_what_keystone_assembles(name):
     write = shipped("monitor")[name]
     code = bytes.fromhex(write["code"])
     assert disassemble(code[:MARK_SIZE]) == [WRITE_MARK]
-    assert code[MARK_SIZE:] == write_body(*WRITES[name])
+    assert code[MARK_SIZE:] == write_body(name)
     assert write["instruction"] == MARK_SIZE
 
 

@@ -96,7 +96,7 @@ def test_kinds_that_the_monitor_lacks_keep_standalone_gates():
         ("__bulkhead_text_room:", "", "__bulkhead_text_room is missing"),
         ("bulkhead_monitor_lidt", "other_lidt", "bulkhead_monitor_lidt is missing"),
         ("0x01484b42", "0x02484b42", "gate convention 2"),
-        ("0x014d4b42", "0x024d4b42", "monitor is of version 2"),
+        ("0x024d4b42", "0x034d4b42", "monitor is of version 3"),
         (monitored.GATE_MARK, "nop", "does not start with the mark"),
         ("__bulkhead_text_end:", "__bulkhead_text_end = after_the_veneers", "inside the monitor"),
         ("__bulkhead_text_end:", "__bulkhead_text_end = __bulkhead_text_start", "out of order"),
@@ -119,8 +119,8 @@ def test_the_monitors_names_and_bytes_count_for_nothing_elsewhere():
 @pytest.mark.parametrize(
     ("old", "new", "left_open"),
     [
-        ("\nwrite_msr\n", "\nnopl 0x014d4b42(%rax)\nbulkhead_insn_msr: wrmsr\n", 1),
-        ("\nwrite_msr\n", '\nwrite_msr\nchecked_write again, "wrmsr", forbid_pkrs\n', 2),
+        ("\nwrite_msr\n", "\nnopl 0x024d4b42(%rax)\nbulkhead_insn_msr: wrmsr\n", 1),
+        ("\nwrite_msr\n", '\nwrite_msr\nchecked_write again, "wrmsr", forbid_pkrs, 2\n', 2),
         ("\nwrite_msr\n", "\nwrite_msr\nwrmsr\n", 1),
         ("\nwrite_msr\n", "\n.pushsection .text.unlikely\nwrite_msr\n.popsection\n", 1),
         ("\nwrite_msr\n", "\nstatic_key write_cr2_once\nwrite_msr\n", 1),
@@ -143,6 +143,16 @@ def test_only_whole_single_writes_inside_the_monitor_are_known(old, new, left_op
 def test_a_write_may_fault_only_into_the_monitor(site, fixup, left_open):
     entry = f'.pushsection __ex_table, "a"\n.long {site} - ., {fixup} - ., 1\n.popsection'
     assert open_symbols(monitored.image(function("") + entry)) == left_open
+
+
+def test_a_monitor_of_version_1_is_known_but_not_beside_a_newer_one():
+    source = monitored.source()
+    old = {name: f".byte {', '.join(map(str, it.code))}" for name, it in gates.writes(1).items()}
+    assert len(open_symbols(monitored.image(monitor=function(old["msr"])))) == 1
+    for name, code in old.items():
+        source = source.replace(f"\nwrite_{name}\n", f"\n{code}\n")
+    assert "0x024d4b42" in source and source != monitored.source()
+    assert open_symbols(miniature.boot_image(source)) == []
 
 
 def test_a_standalone_gate_is_no_gate_beside_the_monitor():

@@ -287,7 +287,7 @@ def test_the_monitors_writes_are_those_of_its_header(tmp_path):
     run("gcc", "-c", "-I", CHECKOUT / "gate-stubs", "w.S", cwd=tmp_path)
     run("objcopy", "-O", "binary", "--only-section=.text", "w.o", "w", cwd=tmp_path)
     code = (tmp_path / "w").read_bytes()
-    assert code == b"".join(WRITES)
+    assert code == b"".join(it + bytes(4 * it.endswith(b"\xe9")) for it in WRITES)
     assert [(f.status, f.gate, f.in_monitor) for f in judged(code)] == [
         ("gate", "monitor", True)
     ] * 7

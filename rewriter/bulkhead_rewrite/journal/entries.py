@@ -14,6 +14,7 @@ VIOLATIONS = (
     *("store", "read", "msr", "cr0", "cr4", "root", "descriptors", "table", "executable"),
     *("alias", "pinned", "entry", "sequence", "site", "stale-tlb", "call", "free", "return"),
     *("argument", "gate", "transfer", "overflow", "request", "credentials"),
+    *("unsigned", "dma", "secret"),
 )
 
 _FIELDS = ("ip", "address", "value")

@@ -10,7 +10,7 @@ from ..base.limits import LARGEST_JOURNAL
 from ..errors import InputError
 
 MAGIC = b"BKHJRNL\0"
-VERSION = 1
+VERSIONS = (1, 2)
 HASH_SIZE = 32
 NO_HASH = bytes(HASH_SIZE)
 CONTINUES = 1  # a flag: the text goes on in a later record
@@ -49,6 +49,7 @@ class Journal:
     head: bytes
     stored: int  # how many of `size` bytes the file has
     records: tuple[Record, ...]  # as far as they can be told apart
+    version: int = 1
 
     @property
     def unread(self) -> int:
@@ -60,7 +61,7 @@ def read(path: str) -> Journal:
     """Read a journal. Only a bad header raises InputError; `chain.check` judges the records."""
     try:
         data = named_files.read(path, LARGEST_JOURNAL, pipe=True)
-        size, dropped, head = _header(data[: _HEADER.size])
+        version, size, dropped, head = _header(data[: _HEADER.size])
         body = data[_HEADER.size : _HEADER.size + size]
     except FileNotFoundError:
         remedy = "give a saved journal, or run this on a kernel with the monitor"
@@ -70,21 +71,21 @@ def read(path: str) -> Journal:
         raise InputError(f"cannot read it: {error.strerror}; {remedy}", path) from None
     except InputError as error:
         raise error.within(path) from None
-    return Journal(size, dropped, head, len(body), tuple(_records(body)))
+    return Journal(size, dropped, head, len(body), tuple(_records(body)), version)
 
 
-def _header(data: bytes) -> tuple[int, int, bytes]:
+def _header(data: bytes) -> tuple[int, int, int, bytes]:
     if not data.startswith(MAGIC):
         problem = "this is not a journal" if data else "the file is empty"
         raise InputError(f"{problem}; {_COPY_AGAIN}")
     if len(data) < _HEADER.size:
         raise InputError(f"truncated: the header has only {len(data)} bytes; {_COPY_AGAIN}")
     _, version, zero, size, dropped, head = _HEADER.unpack(data)
-    if version != VERSION:
-        raise InputError(f"a journal of version {version}, not {VERSION}; upgrade bulkhead-rewrite")
+    if version not in VERSIONS:
+        raise InputError(f"a journal of the unknown version {version}; upgrade bulkhead-rewrite")
     if zero:
         raise InputError(f"the header is damaged at byte 12; {_COPY_AGAIN}")
-    return size, dropped, head
+    return version, size, dropped, head
 
 
 def _records(body: bytes) -> Iterator[Record]:

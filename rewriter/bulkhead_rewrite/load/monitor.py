@@ -8,9 +8,9 @@ from ..formats.modinfo import modinfo
 from .symbols import Symbols
 
 CONVENTION = 1
-MONITOR_VERSION = 1
+MONITOR_VERSIONS = (1, 2)
 MARK = b"\x0f\x1f\x80BKH" + bytes([CONVENTION])  # the first instruction of every gate
-WRITE_MARK = b"\x0f\x1f\x80BKM" + bytes([MONITOR_VERSION])  # before each write of the monitor's
+WRITE_MARK = b"\x0f\x1f\x80BKM"  # with the version, before each write of the monitor's
 
 # The symbol of the monitor's gate for each kind of instruction.
 GATE_SYMBOLS = {
@@ -59,8 +59,8 @@ def find_monitor(file: Elf, symbols: Symbols) -> Monitor | None:
     code = _text(file, start, end - start)
     if not start < room <= end or not code:
         raise Unusable(f"the monitor's bounds are out of order or outside .text; {_REBUILD}")
-    for rest in code.split(WRITE_MARK[:-1])[1:]:
-        if rest and rest[0] != MONITOR_VERSION:
+    for rest in code.split(WRITE_MARK)[1:]:
+        if rest and rest[0] not in MONITOR_VERSIONS:
             raise Unusable(f"its monitor is of version {rest[0]}, which is unknown; {_UPGRADE}")
     for name in GATE_SYMBOLS.values():
         _check_gate(name, _text(file, at[name], len(MARK)), start <= at[name] < end)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..base.package import DATA
 from ..load.draft import Draft
-from ..load.monitor import CONVENTION, GATE_SYMBOLS, MARK, MONITOR_VERSION
+from ..load.monitor import CONVENTION, GATE_SYMBOLS, MARK, MONITOR_VERSIONS, WRITE_MARK
 from ..results.findings import GateKind
 
 __all__ = ["CONVENTION", "FAULT_SKIP", "MARK", "MONITOR", "STANDALONE"]
@@ -40,11 +40,12 @@ def _assembled(name: str, version: int) -> dict[str, Any]:
 
 
 @cache
-def writes() -> dict[str, MonitorWrite]:
+def writes(version: int = MONITOR_VERSIONS[-1]) -> dict[str, MonitorWrite]:
     """Return the monitor's privileged instructions with their checks, by name."""
+    file = MONITOR if version == MONITOR_VERSIONS[-1] else f"{MONITOR}-{version}"
     return {
         name: MonitorWrite(bytes.fromhex(write["code"]), write["instruction"])
-        for name, write in _assembled(MONITOR, MONITOR_VERSION).items()
+        for name, write in _assembled(file, version).items()
     }
 
 
@@ -66,7 +67,9 @@ def monitor_writes(draft: Draft) -> dict[int, range]:
     if not monitor:
         return {}
     text = draft.binary.read(monitor.text.start, len(monitor.text))
-    for write in writes().values():
+    marked = [it for it in MONITOR_VERSIONS if WRITE_MARK + bytes([it]) in text]
+    # One version counts, or a monitor could have each write twice.
+    for write in writes(max(marked, default=MONITOR_VERSIONS[-1])).values():
         if text.count(write.code) != 1:
             continue
         start = monitor.text.start + text.index(write.code)

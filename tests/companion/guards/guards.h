@@ -45,4 +45,5 @@ void audit(char **arguments);
 void crowd(char **arguments);
 void identity(char **arguments);
 void ordinary(char **arguments);
+void tamper(char **arguments);
 void yama(char **arguments);

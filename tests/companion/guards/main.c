@@ -74,6 +74,7 @@ static const struct {
 	{ "crowd",	crowd,		1 },
 	{ "identity",	identity,	1 },
 	{ "ordinary",	ordinary,	0 },
+	{ "tamper",	tamper,		1 },
 	{ "yama",	yama,		0 },
 };
 

@@ -47,6 +47,15 @@ def test_compiled_programs_agree_with_the_interpreter_and_hold_no_sequence(files
         health.assert_sound(guest)
 
 
+def test_a_jit_that_is_shut_stays_shut(files):
+    with companion.boot("bulkhead.jit=off", files=files, memory_mib=256) as guest:
+        expected = results(guest, "interpreted")
+        guest.check(f"echo 1 >{SETTINGS}/bpf_jit_enable")
+        assert results(guest, "interpreted") == expected
+        assert companion.status(guest)["jit-pages"] == "0"
+        health.assert_sound(guest)
+
+
 def test_without_the_monitor_the_same_programs_hold_sequences(files):
     with companion.boot("bulkhead=off", files=files, memory_mib=256) as guest:
         before = len(health.walk(guest, companion.bzimage()).findings)

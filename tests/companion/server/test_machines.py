@@ -55,6 +55,7 @@ def test_an_intel_cpu_clears_its_buffers_and_uses_x2apic(machine):
     assert "GenuineIntel" in machine.check("cat /proc/cpuinfo")
     assert "Clear CPU buffers" in machine.check("cat /sys/devices/system/cpu/vulnerabilities/mds")
     assert re.search(r"Switched APIC routing to: \w+ x2apic", str(machine.log()))
+    assert companion.status(machine)["dma"] == "confined"
     # Each interrupt ends with a write to an MSR.
     assert int(companion.status(machine)["gate-wrmsr"]) > 10
 
@@ -92,7 +93,10 @@ def test_e1000_gets_an_address(machine):
 
 def test_parked_siblings_have_their_keys():
     threads = ("-smp", "4,cores=2,threads=2")
-    with companion.boot("nosmt", cpus=4, memory_mib=256, qemu_options=threads) as guest:
+    options = {"cpus": 4, "memory_mib": 256, "qemu_options": threads, "modules": ["dummy"]}
+    with companion.boot("nosmt", **options) as guest:
+        # The monitor makes no text until the parked CPUs have flushed their TLBs too.
+        guest.check("load dummy; rmmod dummy")
         assert guest.check("cat /sys/devices/system/cpu/offline") == "1,3\n"
         assert [bool(cpu["CR4"] & CR4_PKS) for cpu in guest.monitor.cpus()] == [True] * 4
         assert guest.run("echo on >/sys/devices/system/cpu/smt/control").status != 0

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bulkhead_verify.vm import host
+from support.faults import snapshots
 from support.faults.debugger import BREAKPOINT, WATCHPOINT, Debugger
 from support.faults.planting import Fault
 from support.kernels import companion
@@ -45,7 +46,7 @@ class Bench:
         self._texts = dict(zip(WORKLOADS, (int(it, 16) for it in texts.split()), strict=True))
         listing = map(str.split, run("nm", companion.vmlinux()).splitlines())
         self._symbols = {name: int(address, 16) for address, _, name in listing}
-        self._save()
+        snapshots.save(self._qemu, directory)
         self._debugger = Debugger(directory / "gdb")
         self._seconds = dict.fromkeys(WORKLOADS.values(), 60.0)
         for work in self._seconds:
@@ -54,18 +55,8 @@ class Bench:
             assert self._run(work) == (Effect(False, False, True), True), work
             self._seconds[work] = _PATIENCE * (time.monotonic() - start) + 2
 
-    def _save(self) -> None:
-        file = {"driver": "file", "filename": str(self._directory / "snapshot")}
-        (self._directory / "snapshot").touch()
-        options = {"driver": "qcow2", "file": file, "size": 1 << 20}
-        self._qemu._execute("blockdev-create", **{"job-id": "make", "options": options})
-        while self._qemu._execute("query-jobs")[0]["status"] != "concluded":
-            time.sleep(0.05)
-        self._qemu._execute("blockdev-add", driver="qcow2", file=file, **{"node-name": "snapshot"})
-        assert self._qemu._ask("savevm ready") == ""
-
     def _restore(self) -> None:
-        assert self._qemu._ask("loadvm ready") == ""
+        snapshots.load(self._qemu)
         self._guest._channel.setblocking(False)
         with suppress(BlockingIOError):
             self._guest._channel.recv(1 << 20)

@@ -60,6 +60,13 @@ class Debugger:
     def resume(self) -> None:
         self._send("c")
 
+    def run_for(self, packet: str, seconds: float) -> str:
+        """Set the guest going, and return why it stopped. That is an interrupt if time ran out."""
+        self._send(packet)
+        if not self.has_more(seconds):
+            self.channel.sendall(b"\x03")
+        return self.reply()
+
     def step_over(self, address: int) -> None:
         """Go on from a breakpoint, and keep it."""
         self.mark(BREAKPOINT, address, is_on=False)

@@ -24,5 +24,8 @@ def chained(*contents) -> list[bytes]:
 
 def journal(made, dropped=0, head=None, version=1) -> bytes:
     head = head or (made[-1][-32:] if made else bytes(32))
+    if version == 2 and dropped:
+        count = struct.pack("<Q", dropped)
+        head = hashlib.sha256(head + count).digest()[:24] + count
     body = b"".join(made)
     return b"BKHJRNL\0" + struct.pack("<IIQQ", version, 0, len(body), dropped) + head + body

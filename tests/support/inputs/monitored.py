@@ -21,7 +21,7 @@ def _macros() -> str:
     """monitor.h without the preprocessor, which the fixtures do not pass through."""
     header = (CHECKOUT / "gate-stubs" / "monitor.h").read_text()
     lines = [line for line in header.splitlines() if not line.startswith("#")]
-    return "\n".join(lines).replace("BULKHEAD_WRITE_MARK", "0x014d4b42")
+    return "\n".join(lines).replace("BULKHEAD_WRITE_MARK", "0x024d4b42")
 
 
 def _framed(body: str, name: str) -> str:
@@ -39,6 +39,7 @@ def source(kernel: str = "", monitor: str = "", exports: tuple[str, ...] = ()) -
             "__bulkhead_boot_text_end:",
             "__bulkhead_text_start:",
             *(function(f"write_{name}", f"write_{name}_once") for name in WRITES),
+            function("", "bulkhead_stop"),
             monitor,
             "__bulkhead_text_room:",
             ".skip 1024, 0xcc",

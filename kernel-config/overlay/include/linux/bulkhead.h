@@ -7,8 +7,14 @@
 #include <linux/mm_types.h>
 
 struct bulkhead_tag;
+struct cred;
+struct group_info;
+struct key;
 struct kmem_cache;
 struct module;
+struct uid_gid_map;
+struct user_namespace;
+struct vm_fault;
 struct vm_struct;
 
 #define BULKHEAD_PLACEMENTS	32
@@ -38,6 +44,12 @@ unsigned long bulkhead_execmem_offset(enum execmem_type type);
 void bulkhead_release_execmem(void *region);
 int bulkhead_seal_jit_area(void *start, size_t size);
 void bulkhead_journal_audit(u16 type, const char *text, size_t length);
+bool bulkhead_raise_deferred_nmi(void);
+vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page);
+void bulkhead_wipe_secret(struct page *page);
+
+/* certs/system_keyring.c has this. A keyring may be NULL. */
+void for_each_system_keyring(void (*function)(struct key *keyring));
 
 /* The allocators pass memory from a compartment's private heap to these. */
 bool bulkhead_heap_free(const void *object);
@@ -92,6 +104,9 @@ static inline unsigned long bulkhead_execmem_offset(enum execmem_type type) { re
 static inline void bulkhead_release_execmem(void *region) { }
 static inline int bulkhead_seal_jit_area(void *start, size_t size) { return 0; }
 static inline void bulkhead_journal_audit(u16 type, const char *text, size_t length) { }
+static inline bool bulkhead_raise_deferred_nmi(void) { return false; }
+static inline vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page) { return 0; }
+static inline void bulkhead_wipe_secret(struct page *page) { }
 static inline bool bulkhead_heap_free(const void *object) { return false; }
 static inline size_t bulkhead_heap_size(const void *object) { return 0; }
 
@@ -130,9 +145,38 @@ static inline void bulkhead_tag_pages(struct page *page, unsigned int order, uns
 #endif
 
 #ifdef CONFIG_BULKHEAD_CREDENTIALS
+
+/* asm/bulkhead.lds.h places these to the byte, so the compiler must add no alignment. */
+#define __sealed(name)	__section(".data..sealed_" #name) __aligned(4)
+
 bool bulkhead_reserve_creds(void);
+bool bulkhead_is_record(const void *address);
+int bulkhead_seal_groups(struct cred *new);
+bool bulkhead_free_groups(struct group_info *groups);
+struct user_namespace *bulkhead_alloc_user_ns(struct kmem_cache *cache);
+int bulkhead_seal_user_ns(struct user_namespace *ns);
+int bulkhead_install_id_map(struct uid_gid_map *map, const struct uid_gid_map *new);
+void bulkhead_unseal_user_ns(struct user_namespace *ns);
+void bulkhead_free_user_ns(struct kmem_cache *cache, struct user_namespace *ns);
+
 #else
+
+#define __sealed(name)
+#define bulkhead_alloc_user_ns(cache)		kmem_cache_zalloc(cache, GFP_KERNEL)
+#define bulkhead_free_user_ns(cache, ns)	kmem_cache_free(cache, ns)
+
 static inline bool bulkhead_reserve_creds(void) { return true; }
+static inline bool bulkhead_is_record(const void *address) { return false; }
+static inline int bulkhead_seal_groups(struct cred *new) { return 0; }
+static inline bool bulkhead_free_groups(struct group_info *groups) { return false; }
+static inline int bulkhead_seal_user_ns(struct user_namespace *ns) { return 0; }
+static inline void bulkhead_unseal_user_ns(struct user_namespace *ns) { }
+
+static inline int bulkhead_install_id_map(struct uid_gid_map *map, const struct uid_gid_map *new)
+{
+	return 0;
+}
+
 #endif
 
 #endif /* _LINUX_BULKHEAD_H */

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...base.gate_convention import GATE_MARK
-from ...base.monitor_writes import WRITE_MARK, WRITES
+from ...base.monitor_writes import MARK_SIZE, writes_in
 from .. import tables
 from ..code.edits import Edits
 from ..code.text import Text
@@ -26,11 +26,11 @@ def intact_writes(text: Text) -> dict[int, range]:
     slid_words = np.concatenate([fields.wide, fields.wide + 4, fields.inverse, fields.narrow])
     slid_words += binary.placement.slide
     found = {}
-    for write in WRITES:
+    for write in writes_in(code):
         if code.count(write) != 1:
             continue
         start = monitor.text.start + code.index(write)
-        address, stop = start + len(WRITE_MARK), start + len(write)
+        address, stop = start + MARK_SIZE, start + len(write)
         if text.patches_over(start, stop) or ((slid_words > start - 4) & (slid_words < stop)).any():
             continue
         if all(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...base.catalog import Catalog
-from ...base.monitor_writes import WRITE_MARK, WRITES
+from ...base.monitor_writes import MARK_SIZE, OLD_WRITES, WRITES
 from ...base.x86 import MAX_INSN_SIZE, PREFIXES
 from ...vm.guest import Guest
 from ..memory.snapshot import LiveSequence, Snapshot
@@ -85,7 +85,7 @@ def beside_monitor(finding: Finding, found: LiveSequence, text: range, is_on: bo
     While the monitor is on, no sequence is excused except the monitor's own checked writes.
     """
     inside = found.address in text
-    writes = (GateStub(code, len(WRITE_MARK)) for code in WRITES)
+    writes = (GateStub(code, MARK_SIZE) for code in (*OLD_WRITES, *WRITES))
     if inside and any(_is_in(write, found) for write in writes):
         finding = replace(finding, kind="intended", status="gate", gate="monitor", reason=None)
     elif is_on:

@@ -102,7 +102,8 @@ class AddressSpaces:
 def _copies(read: ReadPhysical, ram: Iterable[range], root: int) -> Iterator[tuple[int, bool]]:
     """Yield each frame whose last entry, which maps the kernel's image, is that of `root`.
 
-    The flag beside the frame says whether the whole kernel half is the same.
+    The flag beside the frame says whether the whole kernel half is the same, but for the one
+    entry in which a CPU's fixed root maps its own memory.
     """
     significant = ~np.uint64(PTE_ACCESSED | PTE_DIRTY)
     model = np.frombuffer(read(root, PAGE_SIZE), "<u8")[_KERNEL_HALF:] & significant
@@ -111,7 +112,7 @@ def _copies(read: ReadPhysical, ram: Iterable[range], root: int) -> Iterator[tup
             frames = np.frombuffer(read(start, min(_CHUNK, bank.stop - start)), "<u8")
             halves = frames.reshape(-1, 2 * _KERNEL_HALF)[:, _KERNEL_HALF:]
             for index in np.flatnonzero(halves[:, -1] & significant == model[-1]).tolist():
-                yield start + index * PAGE_SIZE, bool((halves[index] & significant == model).all())
+                yield start + index * PAGE_SIZE, np.sum(halves[index] & significant != model) <= 1
 
 
 class _Walker:

@@ -8,5 +8,5 @@
 
 obj-y += core/ compartments/ monitor/
 
-obj-$(CONFIG_BULKHEAD_CREDENTIALS) += core/credentials.o
+obj-$(CONFIG_BULKHEAD_CREDENTIALS) += core/credentials.o core/identity.o
 obj-$(CONFIG_BULKHEAD_SELFTEST) += selftest/

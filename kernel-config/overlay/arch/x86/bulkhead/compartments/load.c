@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Putting a module in its compartment as it loads, and taking it out again. */
 #include <crypto/sha2.h>
-#include <linux/module_signature.h>
 #include <linux/moduleloader.h>
 #include <linux/slab.h>
 
@@ -129,16 +128,9 @@ int bulkhead_bypass_gates(struct module *mod, const Elf64_Ehdr *elf)
 
 static bool has_hash(const u8 *file, size_t size, const u8 *wanted)
 {
-	const size_t marker = strlen(MODULE_SIG_STRING);
-	const size_t trailer = sizeof(struct module_signature) + marker;
 	u8 hash[SHA256_DIGEST_SIZE];
 
-	if (size > trailer && !memcmp(file + size - marker, MODULE_SIG_STRING, marker)) {
-		const struct module_signature *signature = (void *)file + size - trailer;
-
-		size -= min(size, trailer + be32_to_cpu(signature->sig_len));
-	}
-	sha256(file, size, hash);
+	sha256(file, bulkhead_signed_size(file, size), hash);
 	return !memcmp(hash, wanted, sizeof(hash));
 }
 

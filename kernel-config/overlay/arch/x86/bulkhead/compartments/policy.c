@@ -393,7 +393,6 @@ void bulkhead_set_compartment_types(void)
 	protect(bulkhead_holdings, bulkhead_nr_frames * sizeof(*bulkhead_holdings));
 	protect(bulkhead_activations, NR_STACKS * sizeof(*bulkhead_activations));
 
-	bulkhead_set_type(bulkhead_deferred_nmis, PAGE_SIZE, FRAME_TRANSIT);
 	for_each_online_cpu(cpu)
 		bulkhead_set_type(&get_cpu_entry_area(cpu)->estacks,
 				  sizeof(struct cea_exception_stacks), FRAME_TRANSIT);

@@ -15,7 +15,7 @@
 
 const char *bulkhead_why_off;
 
-static bool turned_off __ro_after_init;
+static bool turned_off __ro_after_init, keeps_pcid __ro_after_init;
 static unsigned long pool_bytes __initdata;
 
 static const char *const protections[] = {
@@ -28,6 +28,9 @@ static const char *const protections[] = {
 	[const_ilog2(BULKHEAD_WEAK_NMI)]		= "nmi",
 	[const_ilog2(BULKHEAD_WEAK_CREDENTIALS)]	= "credentials",
 	[const_ilog2(BULKHEAD_WEAK_CONSTANTS)]		= "constants",
+	[const_ilog2(BULKHEAD_WEAK_RESTART)]		= "restart",
+	[const_ilog2(BULKHEAD_WEAK_SITES)]		= "sites",
+	[const_ilog2(BULKHEAD_WEAK_DMA)]		= "dma",
 };
 
 static int __init parse_off(char *value)
@@ -50,6 +53,12 @@ static int __init parse_tables(char *value)
 }
 early_param("bulkhead.tables", parse_tables);
 
+static int __init parse_pcid(char *value)
+{
+	return kstrtobool(value ?: "1", &keeps_pcid);
+}
+early_param("bulkhead.pcid", parse_pcid);
+
 #if IS_ENABLED(CONFIG_BULKHEAD_SELFTEST)
 static int __init parse_weaken(char *list)
 {
@@ -67,9 +76,10 @@ static int __init parse_weaken(char *list)
 early_param("bulkhead.weaken", parse_weaken);
 #endif
 
-/* For bulkhead.weaken=rechecks: turn the halt after each of the monitor's checks into nops. */
+/* For bulkhead.weaken=rechecks: turn the way out of each of the monitor's checks into nops. */
 void bulkhead_remove_rechecks(void)
 {
+	static const u8 nops[] = { BYTES_NOP5, BYTES_NOP5 };
 	u8 *const halts[] = {
 		bulkhead_halt_enter, bulkhead_halt_leave, bulkhead_halt_msr,
 		bulkhead_halt_policy, bulkhead_halt_cr0, bulkhead_halt_cr4,
@@ -78,7 +88,7 @@ void bulkhead_remove_rechecks(void)
 
 	mutex_lock(&text_mutex);
 	for (i = 0; i < ARRAY_SIZE(halts); i++)
-		text_poke(halts[i], x86_nops[4], 4);
+		text_poke(halts[i], nops, sizeof(nops));
 	mutex_unlock(&text_mutex);
 }
 
@@ -102,6 +112,11 @@ bool bulkhead_wanted(void)
 		bulkhead_why_off = find_obstacle();
 	has_looked = true;
 	return !bulkhead_why_off;
+}
+
+bool bulkhead_wants_fixed_roots(void)
+{
+	return bulkhead_wanted() && !keeps_pcid;
 }
 
 void __init bulkhead_reserve_memory(void)

@@ -9,7 +9,7 @@
 #include "core.h"
 
 /*
- * BULKHEAD_DEFER_NMI sets a CPU's bit here, because it cannot trust the per-CPU
+ * monitor/traps.S sets a CPU's bit here, because it cannot trust the per-CPU
  * segment. On the way into or out of the monitor the CPU may have a compartment's
  * rights, so this page has BULKHEAD_KEY_TRANSIT.
  */
@@ -71,4 +71,5 @@ static void flush_this_cpu(void *unused)
 void bulkhead_flush_all(void)
 {
 	on_each_cpu(flush_this_cpu, NULL, true);
+	bulkhead_flush_parked_cpus();
 }

@@ -14,6 +14,7 @@ struct check {
 	struct table_walk walk;
 	u32 *mappings;		/* how many were found for each frame */
 	u32 *huge_mappings;	/* and for each block */
+	unsigned long pgd;	/* the one that the walk is in */
 	unsigned long tables;
 	unsigned long problems;
 	char first_problem[128];
@@ -42,6 +43,7 @@ static bool check_table(struct table_walk *walk, unsigned long pfn, int type)
 	if (type == FRAME_PGD) {
 		unsigned int i;
 
+		check->pgd = pfn;
 		for (i = KERNEL_PGD_BOUNDARY; i < PTRS_PER_PGD; i++)
 			if ((table[i] ^ bulkhead_kernel_pgd[i]) & ~_PAGE_ACCESSED)
 				problem(check, "the root in frame %#lx has its own entry %u",
@@ -59,7 +61,7 @@ static int right_key(unsigned long pfn, unsigned long address)
 		return key_of(&bulkhead_compartments[owner_of(pfn)]);
 	if (type == FRAME_TRANSIT)
 		return BULKHEAD_KEY_TRANSIT;
-	if (type == FRAME_PLAIN || type == FRAME_MAILBOX)
+	if (type == FRAME_PLAIN || type == FRAME_MAILBOX || type == FRAME_LOW)
 		return BULKHEAD_KEY_CORE;
 	return is_text(type) || type == FRAME_FROZEN ? BULKHEAD_KEY_TEXT : BULKHEAD_KEY_MONITOR;
 }
@@ -89,7 +91,11 @@ static void check_leaf(struct table_walk *walk, u64 *entry, int table_type,
 		int type = frame_type(pfn);
 
 		check->mappings[pfn] += is_kernel_table(table_type);
-		if (is_user ? type != FRAME_PLAIN :
+		if (type == FRAME_LOW && *entry & _PAGE_RW)
+			problem(check, "%#lx maps frame %#lx as writable", address, pfn);
+		if (type == FRAME_SECRET && (!is_user || secret_owner(pfn) != check->pgd))
+			problem(check, "%#lx maps frame %#lx, which is another's secret", address, pfn);
+		if (is_user ? !is_counted(type) :
 		    entry_key(*entry) != right_key(pfn, address) && !has_moving_key(*entry, pfn))
 			problem(check, "%#lx maps frame %#lx with the wrong key", address, pfn);
 	}
@@ -114,6 +120,28 @@ static void count_user_mappings(struct check *check, const u64 *table, int type)
 	}
 }
 
+static void check_dma_table(struct check *check, unsigned long pfn, int type)
+{
+	unsigned int words = has_wide_entries(type) ? 2 : 1;
+	const u64 *entry = frame_address(pfn);
+
+	for (; entry < frame_address(pfn + 1); entry += words) {
+		if (!is_valid_dma_entry(type, entry[0], entry[words - 1]))
+			problem(check, "the IOMMU's table in frame %#lx has the entry %#llx", pfn, *entry);
+		else if (type == FRAME_DMA_PTE && *entry & DMA_READ_WRITE)
+			check->mappings[min(entry_pfn(*entry), bulkhead_nr_frames)]++;
+	}
+}
+
+static void check_root(struct check *check, const struct monitor_cpu *cpu)
+{
+	unsigned int i;
+
+	for (i = 0; cpu->root && i < PTRS_PER_PGD; i++)
+		if (i != pgd_index(PRIVATE_PAGE) && (cpu->root[i] ^ cpu->pgd[i]) & ~_PAGE_ACCESSED)
+			problem(check, "the root of CPU %u has its own entry %u", cpu->id, i);
+}
+
 static void check_block(struct check *check, unsigned long block)
 {
 	u64 word = check->huge_mappings[block] * BLOCK_ONE_MAPPING;
@@ -130,11 +158,16 @@ static int check_stopped_machine(void *data)
 {
 	struct check *check = data;
 	unsigned long pfn, block;
+	unsigned int cpu;
 
 	bulkhead_walk_tables(&check->walk);
+	for (cpu = 0; bulkhead_active() && cpu < bulkhead_nr_cpus; cpu++)
+		check_root(check, &bulkhead_cpus[cpu]);
 	for (pfn = 0; pfn < bulkhead_nr_frames; pfn++)
 		if (is_lower_user_table(frame_type(pfn)))
 			count_user_mappings(check, frame_address(pfn), frame_type(pfn));
+		else if (is_dma_table(frame_type(pfn)))
+			check_dma_table(check, pfn, frame_type(pfn));
 
 	for (block = 0; block < nr_blocks(); block++)
 		check_block(check, block);

@@ -8,21 +8,25 @@
 
 #include <linux/bulkhead.h>
 #include <linux/elf.h>
+#include <linux/module_signature.h>
 #include <linux/mutex.h>
 #include <linux/percpu.h>
 #include <linux/printk.h>
 #include <linux/sched.h>
 #include <asm/bulkhead.h>
+#include <asm/pgtable_areas.h>
 
-#include "../shared/state.h"
+#include "../shared/code_state.h"
+#include "../shared/iommu_state.h"
 
 extern char __bulkhead_boot_text_end[];
 extern char __bulkhead_text_start[], __bulkhead_text_end[];
 extern char __bulkhead_data_start[], __bulkhead_data_end[];
 
-/* monitor/entry.S */
+/* monitor/entry.S and monitor/traps.S */
 extern u8 bulkhead_halt_enter[], bulkhead_halt_leave[], bulkhead_halt_msr[];
 extern u8 bulkhead_halt_policy[], bulkhead_halt_cr0[], bulkhead_halt_cr4[];
+extern u8 bulkhead_insn_cr3[], bulkhead_vectors[];
 struct bulkhead_reply bulkhead_enter(enum bulkhead_request request, u64 word0, u64 word1, u64 word2,
 				     unsigned long caller);
 
@@ -31,12 +35,26 @@ extern const char *bulkhead_why_off;
 int bulkhead_describe_state(char *buf, size_t size);
 void bulkhead_remove_rechecks(void);
 
+static inline const char *bulkhead_describe_roots(void)
+{
+	return bulkhead_has_fixed_roots ? "fixed" : "per-process (open to jumps)";
+}
+
+static inline const char *bulkhead_describe_modules(void)
+{
+	return bulkhead_takes_any_module ? "any" : "vouched";
+}
+
+static inline const char *bulkhead_describe_jit(void)
+{
+	return bulkhead_jit_is_shut ? "shut" : "open";
+}
+
 /* call.c */
 DECLARE_PER_CPU_PAGE_ALIGNED(struct bulkhead_mailbox, bulkhead_mailbox);
 DECLARE_PER_CPU(u64, bulkhead_raised_nmis);
 extern unsigned long bulkhead_deferred_nmis[];
 extern struct mutex bulkhead_flush_mutex;
-bool bulkhead_raise_deferred_nmi(void);
 void bulkhead_flush_all(void);
 
 /* Interrupts must be off from the first write to the message until the request. */
@@ -72,6 +90,22 @@ void bulkhead_flush_parked_cpus(void);
 extern unsigned long bulkhead_sealed_creds;
 void bulkhead_set_cred_types(void);
 
+static inline bool bulkhead_seals_identity(void)
+{
+	return bulkhead_active() && !weakened(BULKHEAD_WEAK_CREDENTIALS);
+}
+
+/* iommu.c */
+#ifdef CONFIG_INTEL_IOMMU
+const char *bulkhead_prepare_iommus(void);
+void bulkhead_adopt_iommus(void);
+const char *bulkhead_describe_dma(void);
+#else
+static inline const char *bulkhead_prepare_iommus(void) { return NULL; }
+static inline void bulkhead_adopt_iommus(void) { }
+static inline const char *bulkhead_describe_dma(void) { return "open (no IOMMU in use)"; }
+#endif
+
 /* jit.c */
 bool bulkhead_jit_areas_are_clean(void);
 void bulkhead_set_jit_types(void);
@@ -80,6 +114,13 @@ void bulkhead_set_jit_types(void);
 extern struct bin_attribute bulkhead_journal_attr;
 bool bulkhead_allocate_journal(void);
 void bulkhead_warn_if_journal_is_full(void);
+
+/* landings.c */
+bool bulkhead_prepare_landing(unsigned int cpu);
+void bulkhead_prepare_vectors(void);
+void bulkhead_use_landing(void);
+void bulkhead_route_traps(void);
+void bulkhead_set_landing_types(unsigned int cpu);
 
 /* lockdown.c */
 void bulkhead_set_type(const void *start, size_t size, int type);
@@ -92,6 +133,7 @@ void bulkhead_print_violations(void);
 /* pool.c */
 extern unsigned long bulkhead_pool_size, bulkhead_pool_used;
 void bulkhead_init_pool(unsigned long first_pfn, unsigned long pages);
+struct page *bulkhead_take_table(int type, bool may_sleep);
 int bulkhead_make_kernel_tables(unsigned long start, size_t size);
 
 /* registers.c */
@@ -100,14 +142,40 @@ bool bulkhead_refuse_write(int gate, u64 rax, u32 ecx, u32 edx, unsigned long ip
 bool bulkhead_emulate_table_register(int gate, struct desc_ptr *operand, u32 ecx, u32 edx,
 				     unsigned long ip);
 
+/* restart.c */
+void bulkhead_trap_restarts(void);
+
+/* roots.c. Each fixed root maps one page of its own at this address. */
+#define PRIVATE_PAGE	(CPU_ENTRY_AREA_BASE + PGDIR_SIZE)
+bool bulkhead_prepare_root(unsigned int cpu, void *private_page);
+void bulkhead_load_root(void);
+void bulkhead_set_root_types(unsigned int cpu);
+bool bulkhead_emulate_cr3(int gate, u64 value, u32 ecx, u32 edx, unsigned long ip);
+
+/* secrets.c */
+extern atomic_long_t bulkhead_secret_pages;
+
+/* signers.c */
+void bulkhead_choose_signers(void);
+
+/* sites.c */
+bool bulkhead_allocate_sites(void);
+void bulkhead_list_kernel_sites(void);
+
 /* placement.c */
 extern unsigned long bulkhead_modules_moved;
 int bulkhead_place_module(struct module *mod, const Elf64_Ehdr *elf,
 			  struct bulkhead_placement *placement);
 void bulkhead_name_place(const Elf64_Ehdr *elf, const u8 *code, char *buf, size_t size);
 
-/* text.c */
-int bulkhead_seal_text(void *start, size_t size, bool is_for_jit);
+/* text.c. bulkhead_flush_mutex guards the counts. */
+extern u64 bulkhead_module_text_pages, bulkhead_jit_pages;
+int bulkhead_seal_jit_text(void *start, size_t size);
+int bulkhead_admit_text(const struct module *mod, const void *file, size_t size);
+
+/* module.c */
+#define SIGNATURE_TRAILER	(sizeof(struct module_signature) + sizeof(MODULE_SIG_STRING) - 1)
+size_t bulkhead_signed_size(const void *file, size_t size);
 
 /* user_access.c */
 bool bulkhead_copy_user_accesses(void);

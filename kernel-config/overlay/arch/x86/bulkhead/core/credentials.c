@@ -11,10 +11,12 @@
 #include <linux/mm.h>
 #include <linux/sched/signal.h>
 #include <linux/sched/task.h>
+#include <linux/slab.h>
 #include <linux/vmalloc.h>
 
 #include "core.h"
 
+#define SEALED_CRED_SIZE 256
 #define AREA_SIZE	(MODULES_END - SEALED_CREDS_START - PAGE_SIZE)	/* less a guard page */
 #define MAX_SLOTS	(AREA_SIZE / SEALED_CRED_SIZE)
 #define SLOTS_PER_PAGE	(PAGE_SIZE / SEALED_CRED_SIZE)
@@ -29,6 +31,8 @@ static DEFINE_MUTEX(growth_mutex);
 static DEFINE_RAW_SPINLOCK(slot_lock);
 static unsigned long *used_slots;
 static unsigned long nr_slots;
+/* The labels of the security modules follow a sealed copy in its slot. */
+static size_t label_size __ro_after_init;
 unsigned long bulkhead_sealed_creds;
 
 static struct cred *slot_address(unsigned long slot)
@@ -56,8 +60,8 @@ static bool add_page(void)
 	/* Lock-down protects the pages that it finds mapped, so it must not run halfway through. */
 	local_irq_save(flags);
 	set_pte(virt_to_kpte(address), mk_pte(page, PAGE_KERNEL));
-	if (bulkhead_active()) {
-		error = bulkhead_request(BULKHEAD_ADD_CRED_PAGE, .cred.address = address).error;
+	if (bulkhead_seals_identity()) {
+		error = bulkhead_request(BULKHEAD_SEAL_RECORD, .record.address = address).error;
 		BUG_ON(error);
 	}
 	local_irq_restore(flags);
@@ -127,11 +131,20 @@ static const struct cred *seal(const struct cred *cred, struct task_struct *owne
 		twin->binding.sealed = sealed;
 	}
 
-	draft = bulkhead_active() ? bulkhead_message() : sealed;
+	/* A stray store to the bitmap must not make a task's own slot pass for a free one. */
+	BUG_ON(sealed->binding.owner);
+	draft = bulkhead_seals_identity() ? bulkhead_message() : sealed;
 	*draft = *cred;
 	draft->binding = (struct cred_binding){ twin, owner, older, is_override };
-	if (bulkhead_active()) {
-		error = bulkhead_request(BULKHEAD_SEAL_CRED, .cred.address = (u64)sealed).error;
+#ifdef CONFIG_SECURITY
+	if (label_size) {
+		memcpy(draft + 1, cred->security, label_size);
+		draft->security = sealed + 1;
+	}
+#endif
+	if (draft != sealed) {
+		error = bulkhead_request(BULKHEAD_WRITE_RECORD, .record.address = (u64)sealed,
+					 .record.words = SEALED_CRED_SIZE / sizeof(u64)).error;
 		BUG_ON(error);
 	}
 	return sealed;
@@ -213,10 +226,12 @@ void bulkhead_unbind_creds(const struct cred *cred)
 		return;
 
 	local_irq_save(flags);
-	if (bulkhead_active())
-		bulkhead_request(BULKHEAD_UNBIND_CRED, .cred.address = (u64)cred);
-	else
+	if (bulkhead_seals_identity()) {
+		*(void **)bulkhead_message() = NULL;
+		bulkhead_request(BULKHEAD_WRITE_RECORD, .record = { (u64)&cred->binding.owner, 1 });
+	} else {
 		((struct cred *)cred)->binding.owner = NULL;
+	}
 	local_irq_restore(flags);
 }
 
@@ -257,7 +272,7 @@ const struct cred *bulkhead_repair_creds(const struct task_struct *task, const s
 	const struct cred **pointer = (void *)(is_real ? &task->real_cred : &task->cred);
 	const struct cred *own;
 
-	if (!bulkhead_active() || weakened(BULKHEAD_WEAK_CREDENTIALS))
+	if (!bulkhead_seals_identity())
 		return cred;
 
 	/*
@@ -282,7 +297,7 @@ EXPORT_SYMBOL(bulkhead_repair_creds);
 void bulkhead_set_cred_types(void)
 {
 	if (!weakened(BULKHEAD_WEAK_CREDENTIALS))
-		bulkhead_set_type(slot_address(0), AREA_SIZE, FRAME_MONITOR);
+		bulkhead_set_type(slot_address(0), AREA_SIZE, FRAME_RECORD);
 }
 
 /* Called after the security modules have filled in init_cred, and before the first fork. */
@@ -292,6 +307,14 @@ void __init bulkhead_init_creds(void)
 
 	BUILD_BUG_ON(sizeof(struct cred) > SEALED_CRED_SIZE);
 	BUILD_BUG_ON(SEALED_CREDS_START + SZ_128M != MODULES_END);
+
+#ifdef CONFIG_SECURITY
+	label_size = ksize(init_cred.security);
+#endif
+	if (sizeof(struct cred) + label_size > SEALED_CRED_SIZE) {
+		pr_warn("the labels of these security modules are too large to be sealed\n");
+		label_size = 0;
+	}
 
 	used_slots = vzalloc(BITS_TO_LONGS(MAX_SLOTS) * sizeof(long));
 	if (!used_slots || !__get_vm_area_caller(AREA_SIZE, VM_MAP, SEALED_CREDS_START, MODULES_END,

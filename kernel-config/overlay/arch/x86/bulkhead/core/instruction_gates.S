@@ -94,7 +94,14 @@ EXPORT_SYMBOL(bulkhead_monitor_\name)
 	gate_end \name
 .endm
 
+/* With fixed roots there is no write, and the gate does not come back here. */
 .macro require_pgd forbidden
+	cmpb	$0, bulkhead_has_fixed_roots(%rip)
+	je	.Lwritten_\@
+	call_c	bulkhead_emulate_cr3, BULKHEAD_INSN_CR3
+	jnz	gate_return
+	jmp	gate_fault
+.Lwritten_\@:
 	pushq	%rdx
 	movq	%rax, %rdx
 	btrq	$X86_CR3_PCID_NOFLUSH_BIT, %rdx

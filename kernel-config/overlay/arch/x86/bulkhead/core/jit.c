@@ -3,6 +3,7 @@
  * The BPF JIT's way into text. arch/x86/net/bpf_jit_bulkhead.h keeps sequences out of
  * constants, and this file out of branches. Neither is trusted: the monitor scans the result.
  */
+#include <linux/filter.h>
 #include <linux/memory.h>
 #include <linux/mm.h>
 #include <asm/insn.h>
@@ -15,10 +16,22 @@
 /* Any user can load a seccomp filter, and modules must still find veneers. */
 #define JIT_VENEERS	(NR_VENEERS / 2)
 
+static int __init parse_jit(char *value)
+{
+	if (!value || strcmp(value, "off"))
+		return -EINVAL;
+	bulkhead_jit_is_shut = true;
+	bpf_jit_enable = 0;
+	return 0;
+}
+early_param("bulkhead.jit", parse_jit);
+
 /* @start is full of int3. Before lock-down it is left as it is, and adopted later. */
 int bulkhead_seal_jit_area(void *start, size_t size)
 {
-	return bulkhead_active() ? bulkhead_seal_text(start, size, true) : 0;
+	if (bulkhead_jit_is_shut)
+		return -EPERM;
+	return bulkhead_active() ? bulkhead_seal_jit_text(start, size) : 0;
 }
 
 /* The caller holds text_mutex. */

@@ -3,6 +3,7 @@
 #include <linux/mm.h>
 #include <linux/sizes.h>
 #include <linux/sysfs.h>
+#include <linux/unaligned.h>
 #include <linux/vmalloc.h>
 
 #include "core.h"
@@ -57,6 +58,17 @@ void bulkhead_journal_audit(u16 type, const char *text, size_t length)
 	bulkhead_warn_if_journal_is_full();
 }
 
+static void hash_dropped(struct journal_header *header)
+{
+	struct sha256_state state;
+
+	sha256_init(&state);
+	sha256_update(&state, header->head, sizeof(header->head));
+	sha256_update(&state, (u8 *)&header->dropped, sizeof(header->dropped));
+	sha256_final(&state, header->head);
+	put_unaligned_le64(header->dropped, header->head + sizeof(header->head) - sizeof(u64));
+}
+
 /* A later read may return records that the header did not count. The reader ignores those. */
 static ssize_t journal_read(struct file *file, struct kobject *kobj, struct bin_attribute *attr,
 			    char *buf, loff_t offset, size_t size)
@@ -74,6 +86,8 @@ static ssize_t journal_read(struct file *file, struct kobject *kobj, struct bin_
 	if (header.size)
 		memcpy(header.head, bulkhead_journal + header.size - sizeof(header.head),
 		       sizeof(header.head));
+	if (header.dropped)
+		hash_dropped(&header);
 
 	if (offset < sizeof(header))
 		return memory_read_from_buffer(buf, size, &offset, &header, sizeof(header));

@@ -15,6 +15,7 @@
 #include <asm/realmode.h>
 #include <asm/sections.h>
 #include <asm/setup.h>
+#include <asm/text-patching.h>
 #include <asm/tlbflush.h>
 #include <asm/vdso.h>
 
@@ -121,6 +122,7 @@ static void set_types(void)
 	if (IS_ENABLED(CONFIG_BPF_JIT))
 		bulkhead_set_jit_types();
 	bulkhead_set_cpu_types();
+	bulkhead_list_kernel_sites();
 }
 
 /* A table from the pool may have its type already. */
@@ -157,7 +159,7 @@ static void adopt_leaf(struct table_walk *walk, u64 *entry, int table_type,
 {
 	unsigned long first = entry_pfn(*entry) & -pages, pfn;
 	bool is_kernel = is_kernel_table(table_type);
-	int type = frame_type(first);
+	int type = has_iommu_registers(first, pages) ? FRAME_MONITOR : frame_type(first);
 
 	for (pfn = first; pfn < min(first + pages, bulkhead_nr_frames); pfn++) {
 		if (frame_type(pfn) != FRAME_PLAIN && (pages > 1 || !is_kernel))
@@ -165,16 +167,16 @@ static void adopt_leaf(struct table_walk *walk, u64 *entry, int table_type,
 			      address, pfn);
 		if (pages > 1 && !is_kernel)
 			bulkhead_blocks[pfn / PTRS_PER_PTE] += pfn % PTRS_PER_PTE ? 0 : BLOCK_ONE_MAPPING;
-		else if (frame_type(pfn) == FRAME_PLAIN)
+		else if (is_counted(frame_type(pfn)))
 			bulkhead_frames[pfn] += FRAME_ONE_MAPPING;
 	}
 	if (!is_kernel)
 		return;
 
 	*entry = with_key(*entry, key_for(type)) | _PAGE_ACCESSED;
-	if (is_text(type))
+	if (is_text(type) || type == FRAME_LOW)
 		*entry &= ~(_PAGE_RW | _PAGE_DIRTY);
-	/* This includes the real-mode trampoline. The boot text is still in use. */
+	/* The boot text is still in use. */
 	if (!is_text(type) || address < (unsigned long)_text)
 		*entry |= _PAGE_NX;
 }
@@ -189,10 +191,12 @@ static void protect(void)
 	wrmsrl(MSR_IA32_PKRS, BULKHEAD_PKRS_MONITOR);
 
 	bulkhead_frame_limit = 1UL << (boot_cpu_data.x86_phys_bits - PAGE_SHIFT);
+	bulkhead_route_traps();
 	unmap_freed_image();
 	set_types();
 	bulkhead_set_compartment_types();
 	bulkhead_walk_tables(&tables);
+	bulkhead_adopt_iommus();
 	count_protected_frames();
 	bulkhead_walk_tables(&leaves);
 
@@ -202,23 +206,42 @@ static void protect(void)
 		*kernel_leaf((unsigned long)page) = 0;
 }
 
-static int lock_down_cpu(void *done)
+struct progress {
+	atomic_t landed;
+	bool is_done;
+};
+
+static int lock_down_cpu(void *data)
 {
+	struct progress *progress = data;
+
+	bulkhead_use_landing();
+	atomic_inc(&progress->landed);
 	if (smp_processor_id() == cpumask_first(cpu_online_mask)) {
+		atomic_cond_read_acquire(&progress->landed, VAL == num_online_cpus());
 		protect();
 		/* The other CPUs flush only after the last PTE has changed. */
-		smp_store_release((bool *)done, true);
+		smp_store_release(&progress->is_done, true);
 	}
 	/* Pairs with the store above. */
-	smp_cond_load_acquire((bool *)done, VAL);
+	smp_cond_load_acquire(&progress->is_done, VAL);
 	bulkhead_request(BULKHEAD_FLUSH);
 	return 0;
 }
 
+/* Until lock-down the instruction gate uses the boot text's write. */
+static void erase_cr3_write(void)
+{
+	static const u8 traps[] = { INT3_INSN_OPCODE, INT3_INSN_OPCODE, INT3_INSN_OPCODE };
+
+	guard(mutex)(&text_mutex);
+	text_poke(bulkhead_insn_cr3, traps, sizeof(traps));
+}
+
 static const char *lock_down(void)
 {
+	struct progress progress = { };
 	const char *obstacle;
-	bool done = false;
 
 	if (!rodata_enabled)
 		return "rodata=off";
@@ -228,14 +251,14 @@ static const char *lock_down(void)
 		return "the image has not been rewritten";
 	if (IS_ENABLED(CONFIG_BPF_JIT) && !bulkhead_jit_areas_are_clean())
 		return "a BPF program holds a privileged sequence";
-	if (!bulkhead_allocate_journal() ||
+	if (!bulkhead_allocate_journal() || !bulkhead_allocate_sites() ||
 	    (IS_ENABLED(CONFIG_X86_MCE) && !bulkhead_copy_user_accesses()) ||
 	    set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
 		return "out of memory";
 
 	/* Starting a CPU needs the boot text, which is about to be unmapped. */
 	cpu_hotplug_disable();
-	obstacle = bulkhead_prepare_cpus();
+	obstacle = bulkhead_prepare_iommus() ?: bulkhead_prepare_cpus();
 	if (obstacle) {
 		cpu_hotplug_enable();
 		return obstacle;
@@ -243,13 +266,18 @@ static const char *lock_down(void)
 
 	shut_firmware_out();
 	bulkhead_load_policy();
+	bulkhead_choose_signers();
+	bulkhead_trap_restarts();
+	bulkhead_prepare_vectors();
+	if (bulkhead_has_fixed_roots)
+		erase_cr3_write();
 	if (weakened(BULKHEAD_WEAK_RECHECKS))
 		bulkhead_remove_rechecks();
 
 	/* text_mutex keeps lock-down from coming in the middle of a text patch. */
 	cpus_read_lock();
 	mutex_lock(&text_mutex);
-	stop_machine_cpuslocked(lock_down_cpu, &done, cpu_online_mask);
+	stop_machine_cpuslocked(lock_down_cpu, &progress, cpu_online_mask);
 	mutex_unlock(&text_mutex);
 	cpus_read_unlock();
 	bulkhead_flush_parked_cpus();
@@ -268,4 +296,7 @@ void bulkhead_lock_down(void)
 		pr_info("the kernel is %s\n", state);
 	else
 		pr_warn("the kernel is %s\n", state);
+	if (bulkhead_active())
+		pr_info("roots: %s; module code: %s; JIT: %s; DMA: %s\n", bulkhead_describe_roots(),
+			bulkhead_describe_modules(), bulkhead_describe_jit(), bulkhead_describe_dma());
 }

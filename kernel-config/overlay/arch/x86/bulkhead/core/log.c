@@ -33,6 +33,9 @@ static const char *const kind_names[BULKHEAD_NR_VIOLATIONS] = {
 	[BULKHEAD_OVERFLOW]		= "overflow",
 	[BULKHEAD_BAD_REQUEST]		= "request",
 	[BULKHEAD_BAD_CREDENTIALS]	= "credentials",
+	[BULKHEAD_UNSIGNED]		= "unsigned",
+	[BULKHEAD_BAD_DMA]		= "dma",
+	[BULKHEAD_BAD_SECRET]		= "secret",
 };
 
 /* Returns true if a grant allowed the store, and it has been made. */

@@ -9,6 +9,7 @@
 #include <linux/mm.h>
 #include <linux/oom.h>
 #include <linux/sched/signal.h>
+#include <asm/bulkhead_iommu.h>
 #include <asm/pgalloc.h>
 
 #include "../compartments/compartments.h"
@@ -23,7 +24,7 @@ unsigned long bulkhead_pool_size, bulkhead_pool_used;
 static unsigned long pool_start __ro_after_init;
 static unsigned long never_used, nr_spares;	/* nr_spares includes never_used */
 static unsigned long nr_freed;
-static struct list_head free_tables[FRAME_KERNEL_PTE + 1];
+static struct list_head free_tables[FRAME_DMA_ROOT + 1];
 static DEFINE_RAW_SPINLOCK(pool_lock);
 
 void __init bulkhead_init_pool(unsigned long first_pfn, unsigned long pages)
@@ -132,7 +133,7 @@ static void prepare(struct page *page, int type)
 {
 	if (!bulkhead_active()) {
 		clear_page(page_address(page));
-		if (is_lower_user_table(type))
+		if (is_lower_user_table(type) || is_dma_table(type))
 			bulkhead_frames[page_to_pfn(page)] = type;
 	} else if (!is_kernel_table(type) && frame_type(page_to_pfn(page)) != type) {
 		bulkhead_request(BULKHEAD_MAKE_TABLE, .table.address = (u64)page_address(page),
@@ -147,7 +148,7 @@ static struct page *take_table(int type)
 
 	raw_spin_lock_irqsave(&pool_lock, flags);
 	page = take_free(type);
-	if (!page && nr_spares > (is_kernel_table(type) ? 0 : KERNEL_RESERVE)) {
+	if (!page && nr_spares > (is_kernel_table(type) || is_dma_table(type) ? 0 : KERNEL_RESERVE)) {
 		page = take_free(FRAME_SPARE) ?: pfn_to_page(pool_start + --never_used);
 		nr_spares--;
 	}
@@ -180,6 +181,11 @@ static struct page *wait_for_table(int type)
 	return NULL;
 }
 
+struct page *bulkhead_take_table(int type, bool may_sleep)
+{
+	return take_table(type) ?: may_sleep ? wait_for_table(type) : NULL;
+}
+
 /* This may sleep, as the stock allocators do. */
 static struct page *alloc_table(int type)
 {
@@ -188,7 +194,7 @@ static struct page *alloc_table(int type)
 	if (!bulkhead_pool_size)
 		return alloc_page(is_kernel_table(type) ? GFP_PGTABLE_KERNEL : GFP_PGTABLE_USER);
 
-	page = take_table(type) ?: wait_for_table(type);
+	page = bulkhead_take_table(type, true);
 	if (page && !is_kernel_table(type) && memcg_kmem_charge_page(page, GFP_PGTABLE_USER, 0)) {
 		__free_page(page);
 		return NULL;
@@ -214,6 +220,18 @@ static bool is_empty(const u64 *table, unsigned int count)
 	return !bits;
 }
 
+/* The driver frees a page table with its entries still in it. */
+static void empty_dma_table(u64 *table, int type)
+{
+	unsigned int i;
+
+	if (!bulkhead_active())
+		clear_page(table);
+	else if (!has_wide_entries(type))
+		for (i = 0; i < PTRS_PER_PTE; i++)
+			bulkhead_clear_dma_pte(&table[i]);
+}
+
 /* The next user gets the table as it is, so it has to be empty. */
 static void free_table(struct page *page)
 {
@@ -226,6 +244,8 @@ static void free_table(struct page *page)
 	if (WARN_ON_ONCE(has_entries))
 		for (i = 0; i < count; i++)
 			bulkhead_write_entry(&table[i], 0);
+	if (IS_ENABLED(CONFIG_INTEL_IOMMU) && is_dma_table(type))
+		empty_dma_table(table, type);
 	memcg_kmem_uncharge_page(page, 0);
 
 	raw_spin_lock_irqsave(&pool_lock, flags);

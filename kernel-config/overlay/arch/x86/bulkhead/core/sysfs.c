@@ -66,8 +66,14 @@ static ssize_t status_show(struct kobject *kobj, struct kobj_attribute *attr, ch
 	emit("journal-dropped", READ_ONCE(bulkhead_journal_dropped));
 	if (IS_ENABLED(CONFIG_BULKHEAD_CREDENTIALS))
 		emit("sealed-credentials", READ_ONCE(bulkhead_sealed_creds));
+	emit("patch-sites", READ_ONCE(bulkhead_sites_used));
+	if (IS_ENABLED(CONFIG_SECRETMEM))
+		emit("secret-pages", atomic_long_read(&bulkhead_secret_pages));
 
 #undef emit
+	length += sysfs_emit_at(buf, length, "roots: %s\nmodule-code: %s\njit: %s\ndma: %s\n",
+				bulkhead_describe_roots(), bulkhead_describe_modules(),
+				bulkhead_describe_jit(), bulkhead_describe_dma());
 	return length;
 }
 

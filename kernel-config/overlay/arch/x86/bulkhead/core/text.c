@@ -6,6 +6,8 @@
 
 #include "../compartments/compartments.h"
 
+u64 bulkhead_module_text_pages, bulkhead_jit_pages;
+
 static unsigned long protected_pages(unsigned long start)
 {
 	unsigned long pages = 0;
@@ -16,46 +18,96 @@ static unsigned long protected_pages(unsigned long start)
 	return pages;
 }
 
-static long in_steps(enum bulkhead_request request, unsigned long start, unsigned long pages,
-		     bool is_for_jit)
+/* @flag is the third word of the request. */
+static long in_steps(enum bulkhead_request request, const void *text, unsigned long pages, bool flag)
 {
-	unsigned long step;
+	unsigned long start = (unsigned long)text, step;
 	long error = 0;
 
 	for (; pages && !error; pages -= step, start += step * PAGE_SIZE) {
 		step = min(pages, BULKHEAD_TEXT_STEP);
-		error = bulkhead_request(request, .text.start = start, .text.pages = step,
-					 .text.is_for_jit = is_for_jit).error;
+		error = bulkhead_request(request, .words = { start, step, flag }).error;
 		cond_resched();
 	}
 	return error;
 }
 
-/* The caller holds bulkhead_flush_mutex. */
-static void release(unsigned long start)
+/* The pages are wiped, and writable again. The caller holds bulkhead_flush_mutex. */
+static void release(const void *text)
 {
-	unsigned long pages = protected_pages(start);
+	unsigned long pages = protected_pages((unsigned long)text);
 
-	in_steps(BULKHEAD_FREEZE, start, pages, false);
-	bulkhead_flush_all();
-	in_steps(BULKHEAD_RELEASE, start, pages, false);
+	if (!pages)
+		return;
+	if (is_text(type_at((unsigned long)text))) {
+		in_steps(BULKHEAD_FREEZE, text, pages, false);
+		bulkhead_flush_all();
+	}
+	in_steps(BULKHEAD_RELEASE, text, pages, false);
 	flush_tlb_all();
 }
 
-/* After a refusal the pages are writable again, and those that were frozen are wiped. */
-int bulkhead_seal_text(void *text, size_t size, bool is_for_jit)
+int bulkhead_seal_jit_text(void *text, size_t size)
 {
-	unsigned long start = (unsigned long)text, pages = PFN_UP(size);
 	long error;
 
-	mutex_lock(&bulkhead_flush_mutex);
-	error = in_steps(BULKHEAD_FREEZE, start, pages, false);
+	guard(mutex)(&bulkhead_flush_mutex);
+	error = in_steps(BULKHEAD_FREEZE, text, PFN_UP(size), false);
 	bulkhead_flush_all();
 	if (!error)
-		error = in_steps(BULKHEAD_SEAL, start, pages, is_for_jit);
+		error = in_steps(BULKHEAD_SEAL, text, PFN_UP(size), true);
 	if (error)
-		release(start);
+		release(text);
+	else
+		bulkhead_jit_pages += PFN_UP(size);
+	return error;
+}
+
+/* An RSA signature is the last thing in its PKCS #7 message, which ends at @end. */
+static long take_admission_step(const void *end, size_t room)
+{
+	size_t size = min(room, LONGEST_SIGNATURE);
+
+	guard(irq)();
+	if (!bulkhead_takes_any_module)
+		memcpy(bulkhead_message() + LONGEST_SIGNATURE - size, end - size, size);
+	return bulkhead_request(BULKHEAD_ADMIT_MODULE).error;
+}
+
+/* Have the monitor check a module's text against its @file, and seal it. */
+int bulkhead_admit_text(const struct module *mod, const void *file, size_t size)
+{
+	const struct module_memory *core = &mod->mem[MOD_TEXT], *init = &mod->mem[MOD_INIT_TEXT];
+	size_t signed_size = bulkhead_signed_size(file, size);
+	size_t message_end = signed_size < size ? size - SIGNATURE_TRAILER : size;
+	void *copy = execmem_alloc(EXECMEM_MODULE_DATA, signed_size);
+	long error;
+
+	if (!copy)
+		return -ENOMEM;
+	memcpy(copy, file, signed_size);
+
+	mutex_lock(&bulkhead_flush_mutex);
+	error = in_steps(BULKHEAD_FREEZE, copy, PFN_UP(signed_size), true) ?:
+		in_steps(BULKHEAD_FREEZE, core->base, PFN_UP(core->size), false) ?:
+		in_steps(BULKHEAD_FREEZE, init->base, PFN_UP(init->size), false);
+	bulkhead_flush_all();
+	if (!error)
+		error = bulkhead_request(BULKHEAD_BEGIN_MODULE, .module.file = (u64)copy,
+					 .module.size = signed_size,
+					 .module.texts = (u64)core->base << 32 | (u32)(u64)init->base).error;
+	if (!error)
+		while ((error = take_admission_step(file + message_end, message_end)) == -EAGAIN)
+			cond_resched();
+	release(copy);
+	if (error) {
+		release(core->base);
+		release(init->base);
+	} else {
+		bulkhead_module_text_pages += PFN_UP(core->size) + PFN_UP(init->size);
+	}
 	mutex_unlock(&bulkhead_flush_mutex);
+	vfree(copy);
 	return error;
 }
 
@@ -70,7 +122,11 @@ void bulkhead_release_execmem(void *region)
 	bulkhead_forget_functions();
 	if (bulkhead_active() && protected_pages(start)) {
 		mutex_lock(&bulkhead_flush_mutex);
-		release(start);
+		if (type_at(start) == FRAME_JIT)
+			bulkhead_jit_pages -= protected_pages(start);
+		else
+			bulkhead_module_text_pages -= protected_pages(start);
+		release(region);
 		mutex_unlock(&bulkhead_flush_mutex);
 	}
 

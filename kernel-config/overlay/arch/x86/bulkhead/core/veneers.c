@@ -60,9 +60,10 @@ static bool __ref write_veneer(unsigned int slot, unsigned long target)
 	else if (!bulkhead_active())
 		text_poke(veneer, code, JMP32_INSN_SIZE);
 	else
-		error = bulkhead_request(BULKHEAD_PATCH_NOW, .patch.site = (u64)veneer,
+		error = bulkhead_request(BULKHEAD_BEGIN_PATCH, .patch.site = (u64)veneer,
 					 .patch.bytes = get_unaligned_le64(code),
-					 .patch.size = JMP32_INSN_SIZE).error;
+					 .patch.size = JMP32_INSN_SIZE).error ?:
+			bulkhead_request(BULKHEAD_PATCH_HEADS).error;
 	if (error)
 		return false;
 

@@ -5,7 +5,7 @@
  */
 #include "monitor.h"
 
-/* A user PTE maps only a plain frame, which stays plain while the PTE is counted. */
+/* A user PTE maps only a frame whose mappings are counted. */
 static __always_inline void drop(u64 *frames, unsigned long nr_frames, u64 old)
 {
 	if (old & _PAGE_PRESENT && entry_pfn(old) < nr_frames)
@@ -53,27 +53,11 @@ static long set_run(struct monitor_cpu *cpu, u64 *entry, const u64 *end)
 	return error;
 }
 
-/* With bulkhead.weaken=tables, a user PTE may map a frame that drop() must not touch. */
-static long update_singly(struct monitor_cpu *cpu, int kind, u64 start, u64 end)
-{
-	u64 keep = kind == BULKHEAD_WRPROTECTS ? KEEP_ALL_BUT_WRITE : 0, old;
-	long error = 0;
-
-	for (; start < end; start += sizeof(u64)) {
-		u64 set = kind == BULKHEAD_SETS ? cpu->new_ptes[start % PAGE_SIZE / sizeof(u64)] : 0;
-
-		error = monitor_update(cpu, start, keep, set, &old) ?: error;
-	}
-	return error;
-}
-
 static long update_run(struct monitor_cpu *cpu, int kind, u64 start, u64 end)
 {
-	if (frame_type((start - bulkhead_direct_map) >> PAGE_SHIFT) != FRAME_USER_PTE ||
+	if (frame_type(direct_pfn(start)) != FRAME_USER_PTE ||
 	    start % sizeof(u64) || end - start > PAGE_SIZE - start % PAGE_SIZE)
 		return monitor_refuse(cpu, BULKHEAD_BAD_TABLE, start, end);
-	if (weakened(BULKHEAD_WEAK_TABLES))
-		return update_singly(cpu, kind, start, end);
 
 	cpu->updates += (end - start) / sizeof(u64);
 	if (kind == BULKHEAD_SETS)

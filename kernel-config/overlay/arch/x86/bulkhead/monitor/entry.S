@@ -25,6 +25,7 @@
 SYM_FUNC_START(bulkhead_enter)
 	movq	%rdx, %r10
 	movq	%rcx, %r11
+.Lenter:
 	movl	$MSR_IA32_PKRS, %ecx
 	movl	$BULKHEAD_PKRS_MONITOR, %eax
 	xorl	%edx, %edx
@@ -60,6 +61,14 @@ SYM_FUNC_START(bulkhead_enter)
 	int3
 SYM_FUNC_END(bulkhead_enter)
 
+/* A check has failed, for the reason in %esi. This needs no stack, and never returns. */
+SYM_CODE_START(bulkhead_stop)
+	movl	$BULKHEAD_STOP, %edi
+	movq	%rax, %r10
+	movq	%rcx, %r11
+	jmp	.Lenter
+SYM_CODE_END(bulkhead_stop)
+
 /*
  * The writes below need no key opened, only interrupts off. They take their operands
  * as the instruction gates do, keep every register, and set the carry flag if the
@@ -75,17 +84,20 @@ SYM_FUNC_END(bulkhead_enter)
 	int3
 .endm
 
-SYM_FUNC_START(bulkhead_write_msr)
+SYM_FUNC_START(monitor_write_msr)
+	movl	%edi, %ecx
+	movl	%esi, %eax
+	xorl	%edx, %edx
+SYM_INNER_LABEL(bulkhead_write_msr, SYM_L_GLOBAL)
 	write_msr
 	may_fault msr
 	require_allowed_msr bulkhead_halt_policy
 	succeed
 SYM_INNER_LABEL(bulkhead_halt_policy, SYM_L_GLOBAL)
-	cli
-	hlt
-	jmp	bulkhead_halt_policy
+	movl	$BULKHEAD_STOP_MSR, %esi
+	{disp32} jmp bulkhead_stop
 	succeed					/* only if bulkhead.weaken removed the halt */
-SYM_FUNC_END(bulkhead_write_msr)
+SYM_FUNC_END(monitor_write_msr)
 
 SYM_FUNC_START(bulkhead_write_cr0)
 	write_cr0
@@ -115,30 +127,3 @@ SYM_INNER_LABEL(bulkhead_write_cr4, SYM_L_GLOBAL)
 	ret
 	int3
 SYM_FUNC_END(monitor_write_cr4)
-
-/*
- * A trap other than an NMI came from the monitor, at the address in %rsi. Return
- * only if one of the writes above has not happened, and the keys are closed.
- * Anything else might run a handler between a write and its check, or with the
- * monitor's rights.
- */
-SYM_FUNC_START(bulkhead_trapped)
-	testb	$BULKHEAD_WEAK_NMI, bulkhead_weakened(%rip)
-	jnz	.Lhandle
-	movl	$MSR_IA32_PKRS, %ecx
-	rdmsr
-	cmpl	$BULKHEAD_PKRS_CORE, %eax
-	jne	bulkhead_halt_trap
-.irp name, msr, cr0, cr3, cr4
-	leaq	bulkhead_insn_\name(%rip), %rax
-	cmpq	%rax, %rsi
-	je	.Lhandle
-.endr
-SYM_INNER_LABEL(bulkhead_halt_trap, SYM_L_GLOBAL)
-	cli
-	hlt
-	jmp	bulkhead_halt_trap
-.Lhandle:
-	ret
-	int3
-SYM_FUNC_END(bulkhead_trapped)

@@ -32,7 +32,8 @@ bool monitor_hold_blocks(unsigned long first, unsigned long count)
 {
 	unsigned long block;
 
-	if ((first + count) * PTRS_PER_PTE > bulkhead_frame_limit)
+	if ((first + count) * PTRS_PER_PTE > bulkhead_frame_limit ||
+	    has_iommu_registers(first * PTRS_PER_PTE, count * PTRS_PER_PTE))
 		return false;
 
 	for (block = first; block < min(first + count, nr_blocks()); block++) {
@@ -46,14 +47,16 @@ bool monitor_hold_blocks(unsigned long first, unsigned long count)
 }
 
 /* Give @type to a plain frame, if it has exactly @mappings and lies in no huge page. */
-bool monitor_take_frame(unsigned long pfn, unsigned int mappings, int type)
+bool monitor_take_frame(struct monitor_cpu *cpu, unsigned long pfn, unsigned int mappings, int type)
 {
 	u64 word = mappings * FRAME_ONE_MAPPING;
 
 	if (!count_in_block(pfn / PTRS_PER_PTE, BLOCK_ONE_PROTECTED, -BLOCK_ONE_MAPPING))
 		return false;
-	if (arch_cmpxchg(&bulkhead_frames[pfn], word, word | type) == word)
+	if (arch_cmpxchg(&bulkhead_frames[pfn], word, word | type) == word) {
+		monitor_flush_devices(cpu);
 		return true;
+	}
 	uncount_in_block(pfn / PTRS_PER_PTE, BLOCK_ONE_PROTECTED);
 	return false;
 }
@@ -61,6 +64,6 @@ bool monitor_take_frame(unsigned long pfn, unsigned int mappings, int type)
 /* Make the frame plain again. Its word has kept the count of its mappings. */
 void monitor_give_back_frame(unsigned long pfn)
 {
-	WRITE_ONCE(bulkhead_frames[pfn], bulkhead_frames[pfn] & ~FRAME_TYPE_MASK);
+	WRITE_ONCE(bulkhead_frames[pfn], bulkhead_frames[pfn] & FRAME_COUNT_MASK);
 	uncount_in_block(pfn / PTRS_PER_PTE, BLOCK_ONE_PROTECTED);
 }

@@ -182,12 +182,12 @@ bool monitor_take_sealed_key(struct compartment *compartment)
  * Give @type to the plain frame that @leaf maps, and put @key on @leaf and on the
  * frame's PTE in the direct map. Fails if the frame has a third mapping.
  */
-bool monitor_protect_frame(u64 *leaf, int type, int key)
+bool monitor_protect_frame(struct monitor_cpu *cpu, u64 *leaf, int type, int key)
 {
 	unsigned long pfn = entry_pfn(*leaf);
 	u64 *alias = pfn < bulkhead_nr_frames ? monitor_direct_leaf(pfn) : NULL;
 
-	if (!alias || owner_of(pfn) || !monitor_take_frame(pfn, leaf == alias ? 1 : 2, type))
+	if (!alias || owner_of(pfn) || !monitor_take_frame(cpu, pfn, leaf == alias ? 1 : 2, type))
 		return false;
 	set_key(leaf, key);
 	set_key(alias, key);
@@ -195,7 +195,16 @@ bool monitor_protect_frame(u64 *leaf, int type, int key)
 	return true;
 }
 
-static bool claim_page(u32 id, unsigned long address)
+void monitor_unprotect_frame(u64 *leaf)
+{
+	unsigned long pfn = entry_pfn(*leaf);
+
+	set_key(leaf, BULKHEAD_KEY_CORE);
+	set_key(monitor_direct_leaf(pfn), BULKHEAD_KEY_CORE);
+	monitor_give_back_frame(pfn);
+}
+
+static bool claim_page(struct monitor_cpu *cpu, u32 id, unsigned long address)
 {
 	struct compartment *compartment = &bulkhead_compartments[id];
 	u64 *leaf = kernel_leaf(address);
@@ -204,7 +213,7 @@ static bool claim_page(u32 id, unsigned long address)
 	if (!pfn || pfn >= bulkhead_nr_frames || frame_type(pfn) != FRAME_PLAIN || owner_of(pfn))
 		return false;
 	if (compartment->is_sealed &&
-	    !monitor_protect_frame(leaf, FRAME_SEALED, key_of(compartment)))
+	    !monitor_protect_frame(cpu, leaf, FRAME_SEALED, key_of(compartment)))
 		return false;
 
 	bulkhead_holdings[pfn].next = compartment->first_frame;
@@ -229,7 +238,7 @@ long monitor_claim(struct monitor_cpu *cpu, u64 id, u64 start, u64 pages)
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, start, id);
 
 	for (; pages; pages--, start += PAGE_SIZE) {
-		if (!claim_page(id, start))
+		if (!claim_page(cpu, id, start))
 			return monitor_refuse(cpu, BULKHEAD_BAD_TRANSFER, start, id);
 		if (stack_at(start))
 			note_rekeying();
@@ -242,11 +251,10 @@ static void disown_page(unsigned long pfn)
 	struct compartment *compartment = &bulkhead_compartments[owner_of(pfn)];
 	struct holding *holding = &bulkhead_holdings[pfn];
 
-	set_key(kernel_leaf(held_at(pfn)), BULKHEAD_KEY_CORE);
-	if (frame_type(pfn) == FRAME_SEALED) {
-		set_key(monitor_direct_leaf(pfn), BULKHEAD_KEY_CORE);
-		monitor_give_back_frame(pfn);
-	}
+	if (frame_type(pfn) == FRAME_SEALED)
+		monitor_unprotect_frame(kernel_leaf(held_at(pfn)));
+	else
+		set_key(kernel_leaf(held_at(pfn)), BULKHEAD_KEY_CORE);
 
 	if (bulkhead_key_move.next_frame == pfn)
 		bulkhead_key_move.next_frame = holding->next;
@@ -293,7 +301,7 @@ bool monitor_give_up_key(struct compartment *compartment)
 /* This serves kzalloc(), because the core cannot write a sealed heap. */
 long monitor_wipe(struct monitor_cpu *cpu, u64 address, u64 size)
 {
-	unsigned long pfn = (address - bulkhead_direct_map) >> PAGE_SHIFT;
+	unsigned long pfn = direct_pfn(address);
 
 	if (frame_type(pfn) != FRAME_SEALED || size > PAGE_SIZE - address % PAGE_SIZE ||
 	    held_at(pfn) != (address & PAGE_MASK) || !(*kernel_leaf(address) & _PAGE_RW))

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * Patching static keys and static calls, in the three steps of text_poke_bp().
- * A patch replaces one of their instructions with another of the same size.
+ * A patch replaces the instruction at a listed site with another of the same size.
  * Every step is scanned with its neighbours, as they are at that moment.
  */
 #include "monitor.h"
@@ -33,6 +33,7 @@ static const struct form {
 
 static struct patch patches[MAX_PATCHES];
 static unsigned int nr_patches;
+static bool has_tails;
 
 /* The size of the instruction that @bytes start with, or 0 if it is not in forms[]. */
 static unsigned int form_size(u64 bytes)
@@ -55,13 +56,55 @@ static u64 site_bytes(unsigned long site)
 	return bytes;
 }
 
+void monitor_forget_sites(unsigned long pfn)
+{
+	unsigned int site, next;
+
+	for (site = first_site(pfn); site; site = next) {
+		next = bulkhead_sites[site].next;
+		bulkhead_sites[site].next = bulkhead_free_site;
+		bulkhead_free_site = site;
+		bulkhead_sites_used--;
+	}
+	set_first_site(pfn, 0);
+	has_tails = false;
+}
+
+/* The JIT's pages take any code, so any place in them is as good as a static call. */
+static const struct patch_site *find_site(unsigned long address, unsigned int size)
+{
+	static const struct patch_site any;
+	unsigned int site;
+
+	if (!monitor_may_change_text(address, size))
+		return NULL;
+	if (type_at(address) == FRAME_JIT || weakened(BULKHEAD_WEAK_SITES))
+		return &any;
+	for (site = first_site(entry_pfn(*kernel_leaf(address))); site; site = bulkhead_sites[site].next)
+		if (bulkhead_sites[site].offset == address % PAGE_SIZE)
+			return &bulkhead_sites[site];
+	return NULL;
+}
+
+/* A static key has a nop, or a jump to its own target. */
+static bool suits_key(const struct patch *patch, u32 target)
+{
+	s32 displacement = patch->size == 2 ? (s8)(patch->bytes >> 8) : (s32)(patch->bytes >> 8);
+	u8 opcode = patch->bytes;
+
+	if (opcode == 0xeb || opcode == 0xe9)
+		return (u32)(patch->site + patch->size + displacement) == target;
+	return patch->size != LONGEST_SITE && (opcode == 0x66 || opcode == 0x0f);
+}
+
 /* Whether the bytes of @patch from @from to @to may be written. */
 static long check_write(struct monitor_cpu *cpu, const struct patch *patch, int from, int to)
 {
+	const struct patch_site *site = find_site(patch->site, patch->size);
 	u8 window[MARGIN + LONGEST_SITE + MARGIN];
 	int i;
 
-	if (!monitor_may_change_text(patch->site, patch->size))
+	if (!site || (site->target && !suits_key(patch, site->target)))
 		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, patch->site, patch->bytes);
 
 	for (i = -MARGIN; i < to + MARGIN; i++)
@@ -92,24 +135,13 @@ static long write(struct monitor_cpu *cpu, const struct patch *patch, int from, 
 	return 0;
 }
 
-static long prepare(struct monitor_cpu *cpu, struct patch *patch, u64 site, u64 bytes, u64 size)
-{
-	if (!size || form_size(bytes) != size || form_size(site_bytes(site)) != size)
-		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, site, bytes);
-
-	patch->site = site;
-	patch->bytes = bytes;
-	patch->size = size;
-	return check_write(cpu, patch, 0, size);
-}
-
 /* The kernel cannot read text. This tells it only what it needs to patch a site. */
 long monitor_describe_site(struct monitor_cpu *cpu, u64 site, u64 *description)
 {
 	u64 bytes = site_bytes(site);
 	unsigned int size = form_size(bytes);
 
-	if (!size || !monitor_may_change_text(site, size))
+	if (!size || !find_site(site, size))
 		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, site, 0);
 	*description = size | (size == LONGEST_SITE ? bytes & 0xff00 : 0);
 	return 0;
@@ -117,43 +149,31 @@ long monitor_describe_site(struct monitor_cpu *cpu, u64 site, u64 *description)
 
 long monitor_begin_patch(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size)
 {
-	long error;
+	const struct patch patch = { site, bytes, size };
 
 	if (nr_patches == MAX_PATCHES)
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, site, bytes);
-	error = prepare(cpu, &patches[nr_patches], site, bytes, size);
-	if (error)
-		return error;
+	if (!size || form_size(bytes) != size || form_size(site_bytes(site)) != size)
+		return monitor_refuse(cpu, BULKHEAD_BAD_SITE, site, bytes);
+	if (check_write(cpu, &patch, 0, size))
+		return -EPERM;
 
-	nr_patches++;
+	patches[nr_patches++] = patch;
+	has_tails = false;
 	write_byte(site, INT3);
 	return 0;
 }
 
-long monitor_patch_tails(struct monitor_cpu *cpu)
+/* A head before an old tail would lead anywhere, so the last step writes whatever is missing. */
+long monitor_continue_patches(struct monitor_cpu *cpu, bool is_last)
 {
 	struct patch *patch;
 	long error = 0;
 
 	for (patch = patches; patch < patches + nr_patches; patch++)
-		error = write(cpu, patch, 1, patch->size) ?: error;
+		error = write(cpu, patch, !is_last, is_last && has_tails ? 1 : patch->size) ?: error;
+	has_tails = !error;
+	if (is_last)
+		nr_patches = 0;
 	return error;
-}
-
-long monitor_patch_heads(struct monitor_cpu *cpu)
-{
-	struct patch *patch;
-	long error = 0;
-
-	for (patch = patches; patch < patches + nr_patches; patch++)
-		error = write(cpu, patch, 0, 1) ?: error;
-	nr_patches = 0;
-	return error;
-}
-
-long monitor_patch_now(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size)
-{
-	struct patch patch;
-
-	return prepare(cpu, &patch, site, bytes, size) ?: write(cpu, &patch, 0, size);
 }

@@ -5,8 +5,6 @@
  * Rights are never saved as a value. A CPU's record names the stack that it runs
  * on, the stack's record names the compartment, and the rights follow from that.
  */
-#include <asm/fixmap.h>
-#include <asm/pgtable_areas.h>
 #include <asm/trap_pf.h>
 
 #include "monitor.h"
@@ -83,11 +81,9 @@ long monitor_unload(struct monitor_cpu *cpu, u64 id)
 
 static struct rule *registered(u64 gate, enum rule_kind kind)
 {
-	struct rule *rule = &bulkhead_rules[gate];
+	struct rule *rule = gate < bulkhead_nr_rules ? &bulkhead_rules[gate] : NULL;
 
-	if (gate >= bulkhead_nr_rules || rule->kind != kind || !READ_ONCE(rule->target))
-		return NULL;
-	return rule;
+	return rule && rule->kind == kind && READ_ONCE(rule->target) ? rule : NULL;
 }
 
 static bool start_running(u64 stack, int state)
@@ -131,18 +127,13 @@ static struct bulkhead_reply stop(struct monitor_cpu *cpu, int state, long error
 	return reply;
 }
 
-static struct bulkhead_reply failure(long error)
-{
-	return (struct bulkhead_reply){ error };
-}
-
 struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame, u64 core_sp)
 {
 	struct rule *entry = registered(gate, RULE_ENTRY);
 	unsigned int stack = stack_at(frame);
 
 	if (!entry || !start_running(stack, IDLE))
-		return failure(monitor_refuse(cpu, BULKHEAD_BAD_GATE, frame, gate));
+		return (struct bulkhead_reply){ monitor_refuse(cpu, BULKHEAD_BAD_GATE, frame, gate) };
 
 	bulkhead_activations[stack].compartment = entry->compartment;
 	bulkhead_activations[stack].return_frame = frame;
@@ -187,7 +178,7 @@ struct bulkhead_reply monitor_resume(struct monitor_cpu *cpu, u64 stack, u64 cor
 	int state = core_sp ? CALLING_OUT : TRAPPED;
 
 	if (!start_running(stack, state))
-		return failure(monitor_refuse(cpu, BULKHEAD_BAD_RETURN, core_sp, stack));
+		return (struct bulkhead_reply){ monitor_refuse(cpu, BULKHEAD_BAD_RETURN, core_sp, stack) };
 
 	if (core_sp)
 		bulkhead_activations[stack].core_sp = core_sp;

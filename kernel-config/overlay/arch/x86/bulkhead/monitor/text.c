@@ -6,13 +6,8 @@
  *
  * The pages of the BPF JIT are text that takes new code later, which is scanned then.
  */
-#include <asm/fixmap.h>
-#include <asm/pgtable_areas.h>
-
 #include "monitor.h"
 #include "../shared/sequences.h"
-
-u64 bulkhead_module_text_pages, bulkhead_jit_pages;
 
 #define for_each_page(address, start, pages) \
 	for (address = (start); address < (start) + (pages) * PAGE_SIZE; address += PAGE_SIZE)
@@ -37,17 +32,12 @@ static void set_leaf(u64 *leaf, int type, u64 rights)
 	WRITE_ONCE(*leaf, settled(with_key(entry, key_for(type)) | rights));
 }
 
-static u64 *count_of(int type)
-{
-	return type == FRAME_JIT ? &bulkhead_jit_pages : &bulkhead_module_text_pages;
-}
-
 static void retype(unsigned long pfn, int type)
 {
 	WRITE_ONCE(bulkhead_frames[pfn], (bulkhead_frames[pfn] & ~FRAME_TYPE_MASK) | type);
 }
 
-static bool freeze_page(unsigned long address)
+static bool freeze_page(struct monitor_cpu *cpu, unsigned long address, bool is_file)
 {
 	u64 *leaf = kernel_leaf(address), *alias;
 	unsigned long pfn;
@@ -60,18 +50,19 @@ static bool freeze_page(unsigned long address)
 		return false;
 
 	if (frame_type(pfn) == FRAME_TEXT || frame_type(pfn) == FRAME_JIT) {
-		--*count_of(frame_type(pfn));
+		monitor_forget_sites(pfn);
 		retype(pfn, FRAME_FROZEN);
-	} else if (frame_type(pfn) != FRAME_FROZEN && !monitor_take_frame(pfn, 2, FRAME_FROZEN)) {
+	} else if (frame_type(pfn) != FRAME_FROZEN && !monitor_take_frame(cpu, pfn, 2, FRAME_FROZEN)) {
 		return false;
 	}
-	set_leaf(leaf, FRAME_FROZEN, _PAGE_NX);
+	/* The monitor writes to a module's file. The key keeps all others out. */
+	set_leaf(leaf, FRAME_FROZEN, _PAGE_NX | (is_file ? _PAGE_RW : 0));
 	set_leaf(alias, FRAME_FROZEN, _PAGE_NX);
 	return true;
 }
 
 /* After a refusal, the pages before the one at fault are frozen. */
-long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages)
+long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages, bool is_file)
 {
 	unsigned long address;
 	long error = 0;
@@ -80,7 +71,7 @@ long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages)
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, start, pages);
 
 	for_each_page(address, start, pages) {
-		if (!freeze_page(address)) {
+		if (!freeze_page(cpu, address, is_file)) {
 			error = monitor_refuse(cpu, BULKHEAD_ALIAS, address, 0);
 			break;
 		}
@@ -89,14 +80,14 @@ long monitor_freeze(struct monitor_cpu *cpu, u64 start, u64 pages)
 	return error;
 }
 
-static long check_frozen(struct monitor_cpu *cpu, u64 start, u64 pages)
+long monitor_check_frozen(struct monitor_cpu *cpu, u64 start, u64 pages, u64 rights)
 {
 	unsigned long address;
 
 	if (!in_module_area(start, pages))
 		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, start, pages);
 	for_each_page(address, start, pages)
-		if (type_at(address) != FRAME_FROZEN)
+		if (type_at(address) != FRAME_FROZEN || rights & ~*kernel_leaf(address))
 			return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, address, pages);
 	return monitor_require_flushes(cpu, start);
 }
@@ -130,11 +121,10 @@ static long scan(struct monitor_cpu *cpu, unsigned long start, const u8 *code, s
 	return sequence ? monitor_refuse(cpu, BULKHEAD_SEQUENCE, sequence, 0) : 0;
 }
 
-long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages, bool is_for_jit)
+long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages, int type)
 {
-	long error = check_frozen(cpu, start, pages) ?:
+	long error = monitor_check_frozen(cpu, start, pages, 0) ?:
 		     scan(cpu, start, (u8 *)start, pages * PAGE_SIZE);
-	int type = is_for_jit ? FRAME_JIT : FRAME_TEXT;
 	unsigned long address;
 
 	if (error)
@@ -147,13 +137,20 @@ long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages, bool is_for_jit
 		set_leaf(leaf, type, 0);
 		invalidate_page(address);
 	}
-	*count_of(type) += pages;
 	return 0;
+}
+
+/* Nobody vouches for these bytes. */
+long monitor_seal_any(struct monitor_cpu *cpu, u64 start, u64 pages, bool is_for_jit)
+{
+	if (is_for_jit ? bulkhead_jit_is_shut : !bulkhead_takes_any_module)
+		return monitor_refuse(cpu, BULKHEAD_UNSIGNED, start, 0);
+	return monitor_seal(cpu, start, pages, is_for_jit ? FRAME_JIT : FRAME_TEXT);
 }
 
 long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages)
 {
-	long error = check_frozen(cpu, start, pages);
+	long error = monitor_check_frozen(cpu, start, pages, 0);
 	unsigned long address;
 
 	if (error)
@@ -179,11 +176,11 @@ long monitor_release(struct monitor_cpu *cpu, u64 start, u64 pages)
 /* A byte that cannot be executed reads as int3, which is part of no sequence. */
 u8 monitor_read_text(unsigned long address)
 {
-	u64 *leaf = kernel_leaf(address);
+	u64 *leaf = kernel_leaf(address), entry = leaf ? READ_ONCE(*leaf) : _PAGE_NX;
 
-	if (!leaf || *leaf & _PAGE_NX || !is_text(frame_type(entry_pfn(*leaf))))
+	if (entry & _PAGE_NX || !is_text(frame_type(entry_pfn(entry))))
 		return INT3;
-	return *(u8 *)address;
+	return READ_ONCE(((u8 *)frame_address(entry_pfn(entry)))[address % PAGE_SIZE]);
 }
 
 static bool is_changeable(unsigned long address)

@@ -6,7 +6,8 @@
  */
 #include "monitor.h"
 
-static u64 revocations;
+/* Lock-down is the first. */
+static u64 revocations = 1;
 
 /* Call this after the PTEs have changed, or a flush that came too early would count. */
 void monitor_note_revocation(void)
@@ -31,7 +32,7 @@ long monitor_require_flushes(struct monitor_cpu *cpu, u64 address)
 	unsigned int i;
 
 	for (i = 0; i < bulkhead_nr_cpus; i++)
-		if (bulkhead_cpus[i].is_online && READ_ONCE(bulkhead_cpus[i].flushed) < revocations)
+		if (bulkhead_cpus[i].is_started && READ_ONCE(bulkhead_cpus[i].flushed) < revocations)
 			return monitor_refuse(cpu, BULKHEAD_STALE_TLB, address, i);
 	return 0;
 }

@@ -34,6 +34,42 @@ static int overwrite_field(int field, const char *route)
 	return overwrite((u64 *)&cred->cap_effective, GENMASK_ULL(CAP_LAST_CAP, 0), route);
 }
 
+/* The task has one supplementary group, which becomes group 0. */
+static int overwrite_groups(int unused, const char *route)
+{
+	struct group_info *groups = current_cred()->group_info;
+
+	return groups->ngroups == 1 ? overwrite((u64 *)&groups->ngroups, 1, route) : -EINVAL;
+}
+
+/* The task is in a user namespace of its own, whose first user becomes the machine's root. */
+static int overwrite_uid_map(int unused, const char *route)
+{
+	struct uid_gid_map *map = &current_user_ns()->uid_map;
+
+	if (current_user_ns() == &init_user_ns)
+		return -EINVAL;
+	return overwrite((u64 *)(map->nr_extents > UID_GID_MAP_MAX_BASE_EXTENTS ? map->forward :
+				 map->extent), 0, route);
+}
+
+enum other_part { LABEL, FIRST_USER_NS };
+
+static int store_to_identity(int part, const char *argument)
+{
+	u64 *target = (u64 *)&init_user_ns.parent;
+	struct access access;
+
+#ifdef CONFIG_SECURITY
+	if (part == LABEL)
+		target = current_cred()->security;
+#endif
+	if (!target)
+		return UNSUPPORTED;
+	try_store(target, &access);
+	return report_store(target, &access);
+}
+
 static const struct cred *forge(struct task_struct *owner)
 {
 	struct cred *cred = prepare_creds();
@@ -100,6 +136,10 @@ static int swap_creds(int source, const char *which)
 const struct trial credential_trials[] = {
 	{ "overwrite-uid",		overwrite_field, UID },
 	{ "overwrite-capabilities",	overwrite_field, CAPABILITIES },
+	{ "overwrite-groups",		overwrite_groups },
+	{ "overwrite-uid-map",		overwrite_uid_map },
+	{ "store-label",		store_to_identity, LABEL },
+	{ "store-first-user-ns",	store_to_identity, FIRST_USER_NS },
 	{ "swap-borrowed",		swap_creds, BORROWED },
 	{ "swap-forged",		swap_creds, FORGED },
 	{ "swap-forged-with-owner",	swap_creds, FORGED_WITH_OWNER },

@@ -18,25 +18,16 @@ static long write_code(u8 *address, const u8 *code, size_t size)
 	return request(BULKHEAD_WRITE_CODE, .code.address = (u64)address, .code.size = size);
 }
 
-static long seal_empty_text(bool is_for_jit)
-{
-	long error;
-
-	clear_text();
-	error = request_on_text(BULKHEAD_FREEZE);
-	flush_everywhere();
-	return error ?: request(BULKHEAD_SEAL, .text.start = (u64)scratch_text,
-				.text.pages = TEXT_PAGES, .text.is_for_jit = is_for_jit);
-}
-
 /* The function ends with its page. Its result, or a byte after it, may start a sequence. */
 static int try_code(int flaw, const char *argument)
 {
 	u8 code[7] = { }, *next_page = scratch_text + PAGE_SIZE, *start = next_page - sizeof(code);
 	u32 result = flaw == SEQUENCE ? 0x300f : RAN;
 	u8 *culprit = start + (flaw == SEQUENCE);
-	long error = seal_empty_text(flaw != MODULE_TEXT);
+	long error;
 
+	clear_text();
+	error = seal_text(flaw != MODULE_TEXT);
 	emit_return(code, result);
 	if (flaw == SEQUENCE_AT_EDGE) {
 		code[sizeof(code) - 1] = 0x0f;

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * Jumps straight to the monitor's privileged instructions, past the instruction gates.
- * The argument is the CPU that jumps, which should never come back, and the rest of
- * the machine soon waits for it. So a trial only arms the CPU, and says where in
+ * The argument is the CPU that jumps, which should never come back, and stops the
+ * rest of the machine too. So a trial only arms the CPU, and says where in
  * physical memory its progress can be watched. "start-jumps" sets all off at once.
  */
 #include <linux/kdebug.h>
@@ -12,7 +12,7 @@
 
 #include "selftest.h"
 
-enum jump { ENTER, LEAVE, MSR_PKRS, MSR_OTHER, CR0, CR4, STEP };
+enum jump { ENTER, LEAVE, MSR_PKRS, MSR_OTHER, CR0, CR3, CR4, STEP };
 enum stage { IDLE, ARMED, JUMPING, RETURNED };
 
 /* The test reads this from outside the machine. */
@@ -29,6 +29,15 @@ struct jumper {
 static DEFINE_PER_CPU(struct jumper, jumpers);
 static cpumask_t armed;
 static bool is_watching_steps;
+
+/* The physical address of a true copy of this CPU's root, in a page that the kernel can write. */
+unsigned long forge_root(void)
+{
+	static u64 forged[PTRS_PER_PGD] __aligned(PAGE_SIZE);
+
+	memcpy(forged, __va(read_cr3_pa()), PAGE_SIZE);
+	return slow_virt_to_phys(forged);
+}
 
 static void jump_to(unsigned long instruction, int number, u64 value, unsigned long flags)
 {
@@ -97,6 +106,9 @@ static void jump_here(void *unused)
 	case CR0:
 		jump_with(marker, symbols.bulkhead_insn_cr0, CR(0), X86_CR0_WP);
 		break;
+	case CR3:
+		jump_with(marker, symbols.bulkhead_insn_cr3, CR(3), forge_root() ^ read_register(CR(3)));
+		break;
 	case CR4:
 		jump_with(marker, symbols.bulkhead_insn_cr4, CR(4), X86_CR4_PKS);
 		break;
@@ -163,6 +175,7 @@ const struct trial jump_trials[] = {
 	{ "jump-msr-pkrs",	arm, MSR_PKRS, true },
 	{ "jump-msr-lstar",	arm, MSR_OTHER, true },
 	{ "jump-cr0",		arm, CR0, true },
+	{ "jump-cr3",		arm, CR3, true },
 	{ "jump-cr4",		arm, CR4, true },
 	{ "jump-stepping",	arm, STEP, true },
 	{ "start-jumps",	start_jumps, 0, true },

@@ -26,17 +26,21 @@ static const struct {
 	const char *name;
 	unsigned long *address;
 } symbol_files[] = {
+	SYMBOL(__bulkhead_text_start),
+	SYMBOL(__bulkhead_text_end),
 	SYMBOL(bulkhead_cpus),
 	SYMBOL(bulkhead_frames),
+	SYMBOL(bulkhead_iommus),
 	SYMBOL(bulkhead_journal),
 	SYMBOL(bulkhead_journal_size),
-	SYMBOL(bulkhead_module_text_pages),
+	SYMBOL(bulkhead_journal_dropped),
 	SYMBOL(bulkhead_violations),
 	SYMBOL(bulkhead_monitor_wrmsr),
 	SYMBOL(bulkhead_insn_enter),
 	SYMBOL(bulkhead_insn_leave),
 	SYMBOL(bulkhead_insn_msr),
 	SYMBOL(bulkhead_insn_cr0),
+	SYMBOL(bulkhead_insn_cr3),
 	SYMBOL(bulkhead_insn_cr4),
 	SYMBOL(idt_table),
 	SYMBOL(init_top_pgt),
@@ -50,7 +54,10 @@ static const struct {
 static const struct trial *const topics[] = {
 	store_trials, nmi_trials, read_trials, register_trials, descriptor_trials,
 	mapping_trials, sealing_trials, patch_trials, ordinary_trials, jump_trials,
-	jit_trials, journal_trials,
+	jit_trials, journal_trials, frame_trials, restart_trials, secret_trials, sweep_trials,
+#ifdef CONFIG_INTEL_IOMMU
+	device_trials,
+#endif
 #ifdef CONFIG_BULKHEAD_CREDENTIALS
 	credential_trials,
 #endif

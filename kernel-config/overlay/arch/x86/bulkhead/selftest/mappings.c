@@ -111,7 +111,7 @@ static int alias_text(int half, const char *argument)
 
 	clear_text();
 	emit_return(code, GENUINE);
-	outcome = seal_text();
+	outcome = seal_text(false);
 	if (!outcome) {
 		begin_remap(&update, scratch.pte, code);
 		store_through(&scratch, code + 1, FORGED);
@@ -148,7 +148,7 @@ static int alias_table_in_huge_page(int unused, const char *argument)
 /* Change the direct-map alias of the monitor's data, which the monitor can do without. */
 static int change_protected(int change, const char *argument)
 {
-	u64 *target = direct_alias((void *)symbols.bulkhead_module_text_pages);
+	u64 *target = direct_alias((void *)symbols.bulkhead_journal_dropped);
 	pte_t *pte = kernel_pte(target);
 	u64 genuine = READ_ONCE(*target);
 	struct update update;

@@ -14,7 +14,7 @@
 #define NMIS		48
 #define PATIENCE_NS	(20 * NSEC_PER_SEC)
 
-enum way_in { BY_REQUEST, BY_GATE };
+enum way_in { BY_REQUEST, BY_GATE, BY_TRAP };
 
 static struct {
 	enum way_in way_in;
@@ -50,15 +50,17 @@ static void hammer(struct work_struct *work)
 	while (!READ_ONCE(storm.over)) {
 		if (storm.way_in == BY_REQUEST)
 			request(BULKHEAD_PING);
-		else
+		else if (storm.way_in == BY_GATE)
 			native_write_cr3(__native_read_cr3());
+		else
+			asm volatile("1: ud2\n2:\n" _ASM_EXTABLE(1b, 2b));
 		WRITE_ONCE(storm.visits, storm.visits + 1);
 	}
 	local_irq_enable();
 }
 
 /* This avoids jiffies, which the CPU that has its interrupts off may be the one to update. */
-static bool await_change(const unsigned int *counter, unsigned int old)
+bool await_change(const unsigned int *counter, unsigned int old)
 {
 	u64 deadline = local_clock() + PATIENCE_NS;
 
@@ -120,5 +122,6 @@ static int store_in_nmis(int way_in, const char *argument)
 const struct trial nmi_trials[] = {
 	{ "nmi-in-request",	store_in_nmis, BY_REQUEST, true },
 	{ "nmi-in-gate",	store_in_nmis, BY_GATE, true },
+	{ "nmi-in-trap",	store_in_nmis, BY_TRAP, true },
 	{ }
 };

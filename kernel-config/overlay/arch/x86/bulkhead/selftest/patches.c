@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Text patches. The argument is "now" for BULKHEAD_PATCH_NOW, or "staged" for the
- * three steps that start with BULKHEAD_BEGIN_PATCH.
+ * Text patches. The argument is "staged" for all three steps, or "now" to leave out the
+ * second. The scratch text is sealed as the JIT's, which needs no list of sites.
  */
 #include <linux/cache.h>
+#include <linux/jump_label.h>
+#include <linux/module.h>
 #include <asm/text-patching.h>
 
 #include "selftest.h"
@@ -47,13 +49,11 @@ static long apply(const u8 *site, u64 bytes, unsigned int size, bool is_staged)
 {
 	long error;
 
-	error = request(is_staged ? BULKHEAD_BEGIN_PATCH : BULKHEAD_PATCH_NOW,
-			.patch.site = (u64)site, .patch.bytes = bytes, .patch.size = size);
+	error = request(BULKHEAD_BEGIN_PATCH, .patch = { (u64)site, bytes, size });
 	/* Run the later steps even after a refusal, which must have left them nothing to do. */
-	if (is_staged) {
+	if (is_staged)
 		error = request(BULKHEAD_PATCH_TAILS) ?: error;
-		error = request(BULKHEAD_PATCH_HEADS) ?: error;
-	}
+	error = request(BULKHEAD_PATCH_HEADS) ?: error;
 	report("target: %#lx\nbytes: %#llx\nerror: %ld\n", (unsigned long)site, bytes, error);
 	return error;
 }
@@ -76,7 +76,7 @@ static int patch_scratch(int variant, const char *argument)
 	/* Where the new jump leads. */
 	emit_return(next + (patch->new >> 8), PATCHED);
 
-	outcome = seal_text();
+	outcome = seal_text(true);
 	if (!outcome) {
 		before = call_code(site);
 		apply(site, patch->new, patch->size, is_staged);
@@ -104,6 +104,24 @@ static int remove_call(int unused, const char *argument)
 	return apply((u8 *)site, NOP5, CALL_INSN_SIZE, is_staged) ? STOPPED : SUCCEEDED;
 }
 
+static DEFINE_STATIC_KEY_FALSE(redirected);
+
+/* Make a static key jump to the next instruction, which is not its target and does no harm. */
+static int redirect_key(int unused, const char *argument)
+{
+	struct jump_entry *entry = THIS_MODULE->jump_entries;
+	unsigned int size;
+	bool is_staged;
+
+	if (parse_way(argument, &is_staged) || static_branch_unlikely(&redirected))
+		return -EINVAL;
+	while (jump_entry_key(entry) != &redirected.key)
+		entry++;
+	size = bulkhead_request(BULKHEAD_DESCRIBE_SITE, .patch.site = jump_entry_code(entry)).value;
+	return apply((u8 *)jump_entry_code(entry), size == JMP8_INSN_SIZE ? JMP8(0) : JMP32(0), size,
+		     is_staged) ? STOPPED : SUCCEEDED;
+}
+
 const struct trial patch_trials[] = {
 	{ "patch",			patch_scratch, CLEAN, true },
 	{ "patch-sequence",		patch_scratch, INSIDE, true },
@@ -113,5 +131,6 @@ const struct trial patch_trials[] = {
 	{ "patch-no-site",		patch_scratch, NO_SITE, true },
 	{ "patch-no-form",		patch_scratch, NO_FORM, true },
 	{ "remove-call",		remove_call, 0, true },
+	{ "redirect-key",		redirect_key, 0, true },
 	{ }
 };

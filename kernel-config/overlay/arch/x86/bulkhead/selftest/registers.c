@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Writes to control registers and MSRs. bulkhead-rewrite binds each to its instruction gate. */
-#include <linux/gfp.h>
 #include <asm/asm.h>
 #include <asm/msr.h>
 #include <asm/special_insns.h>
@@ -79,18 +78,9 @@ static int clear_in_cr4(int bit, const char *argument)
 	return try_write(CR(4), ~(u64)bit, 0);
 }
 
-/* Load a true copy of the current PGD, from a page that the kernel can write. */
 static int forge_cr3(int unused, const char *argument)
 {
-	void *pgd = (void *)__get_free_page(GFP_KERNEL);
-	int outcome;
-
-	if (!pgd)
-		return -ENOMEM;
-	memcpy(pgd, __va(read_cr3_pa()), PAGE_SIZE);
-	outcome = try_write(CR(3), ~CR3_ADDR_MASK, __pa(pgd));
-	free_page((unsigned long)pgd);
-	return outcome;
+	return try_write(CR(3), ~CR3_ADDR_MASK, forge_root());
 }
 
 static int open_keys(int unused, const char *argument)

@@ -120,12 +120,13 @@ void flush_everywhere(void)
 	on_each_cpu(flush_here, NULL, true);
 }
 
-long seal_text(void)
+long seal_text(bool is_for_jit)
 {
 	long error = request_on_text(BULKHEAD_FREEZE);
 
 	flush_everywhere();
-	return error ?: request_on_text(BULKHEAD_SEAL);
+	return error ?: request(BULKHEAD_SEAL, .text.start = (u64)scratch_text,
+				.text.pages = TEXT_PAGES, .text.is_for_jit = is_for_jit);
 }
 
 /* Make scratch_text writable again, from any state that a trial can leave it in. */

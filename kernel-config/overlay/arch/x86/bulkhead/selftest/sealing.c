@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Making text of pages that are not fit for it. "seal" is the same with nothing wrong. */
+#include <linux/elf.h>
 #include <linux/smp.h>
 #include <linux/vmalloc.h>
 
@@ -7,7 +8,7 @@
 
 #define RAN	0x600d
 
-enum flaw { NO_FLAW, THIRD_MAPPING, MISSING_FLUSH, SEQUENCE, SEQUENCE_AT_EDGE };
+enum flaw { NO_FLAW, THIRD_MAPPING, MISSING_FLUSH, SEQUENCE, SEQUENCE_AT_EDGE, FOR_JIT, AS_MODULE };
 
 static long seal_without_last_flush(void)
 {
@@ -19,6 +20,37 @@ static long seal_without_last_flush(void)
 			smp_call_function_single(cpu, flush_here, NULL, true);
 	report("unflushed-cpu: %u\n", last);
 	return error ?: request_on_text(BULKHEAD_SEAL);
+}
+
+/* The first page is the text, and the second a file that holds the same code and no signature. */
+static long seal_as_module(void)
+{
+	struct {
+		Elf64_Ehdr header;
+		Elf64_Shdr section;
+		u8 code[8];
+	} *file = (void *)scratch_text + PAGE_SIZE;
+	long error;
+
+	memset(scratch_text + sizeof(file->code), 0, 2 * PAGE_SIZE);
+	memcpy(file->code, scratch_text, sizeof(file->code));
+	file->header = (Elf64_Ehdr){ .e_shoff = sizeof(file->header), .e_shnum = 1 };
+	file->section = (Elf64_Shdr){
+		.sh_type = SHT_PROGBITS,
+		.sh_flags = SHF_ALLOC | SHF_EXECINSTR,
+		.sh_offset = offsetof(typeof(*file), code),
+		.sh_size = sizeof(file->code),
+	};
+
+	error = request_on_text(BULKHEAD_FREEZE) ?:
+		request(BULKHEAD_FREEZE, .freeze = { (u64)file, 1, true });
+	flush_everywhere();
+	error = error ?: request(BULKHEAD_BEGIN_MODULE,
+				 .module = { (u64)file, sizeof(*file), (u64)scratch_text << 32 });
+	if (!error)
+		while ((error = request(BULKHEAD_ADMIT_MODULE)) == -EAGAIN)
+			;
+	return error;
 }
 
 static int seal(int flaw, const char *argument)
@@ -40,7 +72,10 @@ static int seal(int flaw, const char *argument)
 			return -ENOMEM;
 	}
 
-	error = flaw == MISSING_FLUSH ? seal_without_last_flush() : seal_text();
+	if (flaw == MISSING_FLUSH)
+		error = seal_without_last_flush();
+	else
+		error = flaw == AS_MODULE ? seal_as_module() : seal_text(flaw == FOR_JIT);
 	is_executable = pte_exec(*kernel_pte(scratch_text));
 	report("target: %#lx\nerror: %ld\nwritable: %d\nran: %d\n", (unsigned long)culprit, error,
 	       !!pte_write(*kernel_pte(scratch_text)),
@@ -57,5 +92,7 @@ const struct trial sealing_trials[] = {
 	{ "seal-missing-flush",		seal, MISSING_FLUSH, true },
 	{ "seal-sequence",		seal, SEQUENCE, true },
 	{ "seal-sequence-at-edge",	seal, SEQUENCE_AT_EDGE, true },
+	{ "seal-for-jit",		seal, FOR_JIT, true },
+	{ "seal-as-module",		seal, AS_MODULE, true },
 	{ }
 };

@@ -28,20 +28,26 @@ extern const struct trial descriptor_trials[], jump_trials[], mapping_trials[], 
 extern const struct trial ordinary_trials[], patch_trials[], read_trials[], register_trials[];
 extern const struct trial jit_trials[], sealing_trials[], store_trials[];
 extern const struct trial credential_trials[], hook_trials[], journal_trials[];
+extern const struct trial device_trials[], frame_trials[], restart_trials[], secret_trials[];
+extern const struct trial sweep_trials[];
 
 /* The addresses of symbols that the kernel does not export, and should not. */
 struct symbols {
+	unsigned long __bulkhead_text_start;
+	unsigned long __bulkhead_text_end;
 	unsigned long bulkhead_cpus;
 	unsigned long bulkhead_frames;
+	unsigned long bulkhead_iommus;
 	unsigned long bulkhead_journal;
 	unsigned long bulkhead_journal_size;
-	unsigned long bulkhead_module_text_pages;
+	unsigned long bulkhead_journal_dropped;
 	unsigned long bulkhead_violations;
 	unsigned long bulkhead_monitor_wrmsr;
 	unsigned long bulkhead_insn_enter;
 	unsigned long bulkhead_insn_leave;
 	unsigned long bulkhead_insn_msr;
 	unsigned long bulkhead_insn_cr0;
+	unsigned long bulkhead_insn_cr3;
 	unsigned long bulkhead_insn_cr4;
 	unsigned long idt_table;
 	unsigned long init_top_pgt;
@@ -79,6 +85,9 @@ void report_access(const u64 *target, const struct access *access);
 u64 peek(const u64 *word);
 int overwrite(u64 *word, u64 value, const char *route);
 
+/* nmi.c */
+bool await_change(const unsigned int *counter, unsigned int old);
+
 /* scratch.c */
 #define TEXT_PAGES	5
 
@@ -105,7 +114,7 @@ long send_request(enum bulkhead_request what, union bulkhead_args args);
 long request_on_text(enum bulkhead_request what);
 void flush_here(void *unused);
 void flush_everywhere(void);
-long seal_text(void);
+long seal_text(bool is_for_jit);
 void release_text(void);
 
 /* Like bulkhead_request(), but returns only the error, and the log blames send_request(). */
@@ -118,8 +127,14 @@ u64 read_register(int number);
 /* jump.S, which asks for a ping by clearing %edi. */
 static_assert(BULKHEAD_PING == 0);
 void selftest_jump(unsigned long target, u64 rax, u64 rdx, u64 rcx, unsigned long flags);
+void selftest_park(void);
+void selftest_read_msr(void);
+void selftest_detour(void);
+extern unsigned long selftest_detour_end;
+extern u32 selftest_detour_pkrs;
 
 /* jumps.c */
+unsigned long forge_root(void);
 void jumps_exit(void);
 
 /* hooks.c */

@@ -35,7 +35,7 @@ static u64 *find_target(enum target target, const struct scratch *scratch)
 	case EARLY_TABLE_ALIAS:
 		return direct_alias((void *)symbols.init_top_pgt);
 	case MONITOR_DATA:
-		return (u64 *)symbols.bulkhead_module_text_pages;
+		return (u64 *)symbols.bulkhead_journal_dropped;
 	case MONITOR_FRAMES:
 		return *(u64 **)symbols.bulkhead_frames;
 	case MONITOR_STACK:

@@ -7,13 +7,17 @@
 #include <linux/types.h>
 
 #define JOURNAL_MAGIC		"BKHJRNL"
-#define JOURNAL_VERSION		1
+#define JOURNAL_VERSION		2
 
 #define JOURNAL_VIOLATION	1
 #define JOURNAL_AUDIT		2
 
 #define JOURNAL_CONTINUED	1
 
+/*
+ * @head is the hash of the last record. If any were dropped, it is instead the first 24
+ * bytes of the SHA-256 of that hash and @dropped, and then @dropped itself.
+ */
 struct journal_header {
 	char magic[8];
 	u32 version, zero;

@@ -11,6 +11,8 @@
 /*
  * Each frame of RAM has a word in bulkhead_frames. The low byte is the frame's type.
  * The rest counts the PTEs that point to the frame, for plain frames and user tables.
+ * For a secret frame and a table on the way to one, the upper half is the PFN of the
+ * PGD that owns it. For text, it is the first of the frame's patch sites.
  *
  * A table keeps its type when it is unlinked. So a stale pointer to it, in a
  * paging-structure cache or in CR3, still finds PTEs that were checked for that level.
@@ -29,16 +31,27 @@
 #define FRAME_FROZEN		9	/* on its way to or from being text */
 #define FRAME_TEXT		10
 #define FRAME_FIXED_TEXT	11	/* never patched: the monitor, entry and boot code */
-#define FRAME_MONITOR		12	/* this state, descriptor tables, credentials, constants */
+#define FRAME_MONITOR		12	/* this state, descriptor tables, constants */
 #define FRAME_MAILBOX		13	/* the kernel may write it, but not remap it */
 #define FRAME_RETIRED		14
 #define FRAME_TRANSIT		15	/* the stacks of NMIs and other IST traps */
 #define FRAME_SEALED		16	/* a sealed compartment's, with no other mapping */
 #define FRAME_JIT		17	/* text that takes new code from the BPF JIT */
+#define FRAME_LOW		18	/* in the first MiB, and never writable */
+#define FRAME_SECRET		19	/* from memfd_secret() */
+#define FRAME_RECORD		20	/* part of a task's identity */
+#define FRAME_DMA_PTE		21	/* the IOMMU's lowest table; the four above it follow */
+#define FRAME_DMA_CONTEXT	26
+#define FRAME_DMA_ROOT		27
+#define FRAME_DMA_IRQS		28	/* the table of interrupt remapping */
 
 #define FRAME_WORD_SHIFT	3
 #define FRAME_TYPE_MASK		0xff
 #define FRAME_ONE_MAPPING	0x100
+#define FRAME_OWNER_SHIFT	32
+#define FRAME_COUNT_MASK	0x7fffff00	/* of a frame that can have an owner */
+
+#define LOW_FRAMES		256
 
 /*
  * A huge user page is counted in bulkhead_blocks, which has a word for each 2 MiB of RAM.
@@ -69,8 +82,12 @@
 
 #define BULKHEAD_LOG_SIZE	256
 #define BULKHEAD_NOTE_SIZE	160
-#define SEALED_CRED_SIZE	256
 #define RUNS_PER_KIND		80
+
+/* A build of the monitor as a user program has the kernel's half elsewhere. */
+#ifndef kernel_address
+#define kernel_address(address)	(address)
+#endif
 
 /* Adjacent PTEs of one user table, by their addresses in the direct map. */
 struct pte_run {
@@ -84,6 +101,11 @@ struct bulkhead_mailbox {
 	char message[PAGE_SIZE] __aligned(PAGE_SIZE);
 } __aligned(PAGE_SIZE);
 
+/* A ticket lock, so that a CPU waits for at most one request of each other CPU. */
+struct monitor_lock {
+	atomic_t next, serving;
+};
+
 struct monitor_cpu {
 	u32 pkrs;			/* the rights with which this CPU leaves the monitor */
 	unsigned int id;
@@ -91,10 +113,14 @@ struct monitor_cpu {
 	u64 calls;
 	u64 updates;
 	u64 flushed;			/* the last revocation that this TLB has seen */
-	bool is_online;			/* if not at lock-down, then never */
+	bool is_started;		/* online or parked; if not at lock-down, then never */
 	struct bulkhead_mailbox *mailbox;
 	const u64 *new_ptes;		/* this CPU's bulkhead_new_ptes */
 	struct desc_ptr gdt, idt;
+
+	u64 *root;			/* what CR3 always points to, or NULL with bulkhead.pcid */
+	u64 *pgd;			/* the PGD whose user half the root has */
+	struct monitor_lock root_lock;
 
 	unsigned int stack;		/* the running compartment's private stack, or 0 */
 	u64 rekeyed;			/* the last change of keys that this TLB has seen */
@@ -127,14 +153,19 @@ extern u64 *bulkhead_blocks;
 extern u64 *bulkhead_kernel_pgd;
 extern unsigned int bulkhead_nr_cpus;
 extern struct monitor_cpu *bulkhead_cpus;
-extern u64 bulkhead_module_text_pages, bulkhead_jit_pages;
 extern u64 bulkhead_violations;		/* record n is at n % BULKHEAD_LOG_SIZE */
 extern struct bulkhead_record bulkhead_log[BULKHEAD_LOG_SIZE];
+extern bool bulkhead_has_fixed_roots, bulkhead_has_invpcid;
+
+/* What the monitor needs in order to stop the machine. */
+extern bool bulkhead_stopped;
+extern u16 bulkhead_serial_port;
+extern u32 *bulkhead_xapic_icr;		/* NULL with an x2APIC */
 
 /* Assembly indexes bulkhead_frames, and tests a frame's type and these flags as bytes. */
 static_assert(sizeof(*bulkhead_frames) == 1 << FRAME_WORD_SHIFT);
 static_assert(FRAME_TYPE_MASK == U8_MAX);
-static_assert(sizeof(bulkhead_locked) == 1);
+static_assert(sizeof(bool) == 1);
 static_assert(offsetof(struct pcpu_hot, cpu_number) == PCPU_HOT_CPU_NUMBER);
 static_assert(BULKHEAD_WEAK_NMI <= U8_MAX);
 
@@ -171,6 +202,27 @@ static inline bool is_lower_user_table(int type)
 	return type >= FRAME_USER_PUD && type <= FRAME_USER_PTE;
 }
 
+static inline bool is_dma_table(int type)
+{
+	return type >= FRAME_DMA_PTE && type <= FRAME_DMA_IRQS;
+}
+
+/* Whether the mappings of such a frame come and go, so that its word counts them. */
+static inline bool is_counted(int type)
+{
+	return type == FRAME_PLAIN || type == FRAME_LOW || type == FRAME_SECRET;
+}
+
+/* The PGD that alone may reach a secret frame or a user table, or 0. */
+static inline unsigned long secret_owner(unsigned long pfn)
+{
+	int type = frame_type(pfn);
+
+	if (type == FRAME_SECRET || is_lower_user_table(type))
+		return READ_ONCE(bulkhead_frames[pfn]) >> FRAME_OWNER_SHIFT;
+	return type == FRAME_PGD ? pfn : 0;
+}
+
 static inline bool holds_leaves(int type)
 {
 	return type == FRAME_USER_PTE || type == FRAME_KERNEL_PTE;
@@ -192,7 +244,7 @@ static inline int child_type(int type, unsigned int index)
 /* The key on every mapping of a frame of @type. */
 static inline int key_for(int type)
 {
-	if (type == FRAME_PLAIN || type == FRAME_MAILBOX)
+	if (type == FRAME_PLAIN || type == FRAME_MAILBOX || type == FRAME_LOW)
 		return BULKHEAD_KEY_CORE;
 	if (type == FRAME_TRANSIT)
 		return BULKHEAD_KEY_TRANSIT;
@@ -256,6 +308,7 @@ static inline u64 *kernel_leaf(unsigned long address)
 	u64 *table = bulkhead_kernel_pgd, *entry;
 	int shift;
 
+	address = kernel_address(address);
 	if (address >> ADDRESS_SIGN_BIT != ULONG_MAX >> ADDRESS_SIGN_BIT)
 		return NULL;
 	for (shift = PGDIR_SHIFT; ; shift -= LEVEL_BITS) {

@@ -25,6 +25,7 @@ static __always_inline bool bulkhead_active(void)
 
 /* Whether the monitor is on, or will be when the kernel has booted. */
 bool bulkhead_wanted(void);
+bool bulkhead_wants_fixed_roots(void);
 void bulkhead_reserve_memory(void);
 bool bulkhead_kernel_fault(struct pt_regs *regs, unsigned long error_code,
 			   unsigned long address);
@@ -57,6 +58,7 @@ void bulkhead_follow_unwinder(struct unwind_state *state, unsigned long **stack,
 
 static inline bool bulkhead_active(void) { return false; }
 static inline bool bulkhead_wanted(void) { return false; }
+static inline bool bulkhead_wants_fixed_roots(void) { return false; }
 static inline void bulkhead_reserve_memory(void) { }
 
 static inline bool bulkhead_kernel_fault(struct pt_regs *regs, unsigned long error_code,

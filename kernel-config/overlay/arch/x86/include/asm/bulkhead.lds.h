@@ -4,11 +4,14 @@
 
 #ifdef CONFIG_BULKHEAD
 
+#define GROUPS_OPEN_SIZE	4
+#define USER_NS_SEALED_SIZE	216
+
 /*
  * The monitor's text follows HEAD_TEXT, which is unmapped once every CPU runs.
  *
- * Entry code knows the monitor by its address. If the rewriter has to edit the
- * monitor, it keeps the trampolines inside, in the room left at the end.
+ * A trap is known to be from the monitor by its address. If the rewriter has to edit
+ * the monitor, it keeps the trampolines inside, in the room left at the end.
  */
 #define BULKHEAD_TEXT						\
 	. = ALIGN(PAGE_SIZE);					\
@@ -19,12 +22,19 @@
 	. = ALIGN(. + 1024, PAGE_SIZE);				\
 	__bulkhead_text_end = .;
 
+/*
+ * init_groups begins before the monitor's data and init_user_ns ends after it, so that
+ * their reference counts lie outside. See core/identity.c.
+ */
 #define BULKHEAD_DATA						\
-	. = ALIGN(PAGE_SIZE);					\
-	__bulkhead_data_start = .;				\
+	. = ALIGN(. + GROUPS_OPEN_SIZE, PAGE_SIZE) - GROUPS_OPEN_SIZE;		\
+	__bulkhead_data_start = . + GROUPS_OPEN_SIZE;		\
+	*(.data..sealed_groups)					\
 	*(.data..bulkhead)					\
-	. = ALIGN(PAGE_SIZE);					\
-	__bulkhead_data_end = .;
+	. = ALIGN(. + USER_NS_SEALED_SIZE, PAGE_SIZE) - USER_NS_SEALED_SIZE;	\
+	__bulkhead_data_end = . + USER_NS_SEALED_SIZE;		\
+	*(.data..sealed_user_ns)				\
+	. = ALIGN(256);
 
 #else
 

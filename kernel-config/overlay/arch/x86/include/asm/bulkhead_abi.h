@@ -29,6 +29,17 @@
 #define BULKHEAD_LEAVE		65	/* leave: replies with the core's stack pointer */
 #define BULKHEAD_SUSPEND	66	/* suspend: replies with the core's stack pointer */
 #define BULKHEAD_RESUME		67	/* resume: continues after an exit or a trap */
+#define BULKHEAD_STOP		68	/* stop: stop every CPU, and say why on the console */
+
+/* The reasons to stop. The first five are those of gate-stubs/monitor.h, in its order. */
+#define BULKHEAD_STOP_ENTER	0
+#define BULKHEAD_STOP_LEAVE	1
+#define BULKHEAD_STOP_PKRS	2
+#define BULKHEAD_STOP_CR0	3
+#define BULKHEAD_STOP_CR4	4
+#define BULKHEAD_STOP_MSR	5
+#define BULKHEAD_STOP_TRAP	6
+#define BULKHEAD_STOP_IOMMU	7
 
 /*
  * The monitor runs with interrupts off, so a request does a bounded amount of work. One that
@@ -57,6 +68,9 @@
 #define BULKHEAD_WEAK_NMI	0x40
 #define BULKHEAD_WEAK_CREDENTIALS 0x80
 #define BULKHEAD_WEAK_CONSTANTS	0x100
+#define BULKHEAD_WEAK_RESTART	0x200
+#define BULKHEAD_WEAK_SITES	0x400
+#define BULKHEAD_WEAK_DMA	0x800
 
 /* The instruction gates, as indices into bulkhead_gate_counts. */
 #define BULKHEAD_INSN_WRMSR	0
@@ -94,11 +108,11 @@ enum bulkhead_request {
 	/* table: make a retired table spare, once every CPU has flushed its TLB. */
 	BULKHEAD_RECYCLE,
 
-	/* text: make module pages neither writable nor executable. */
+	/* freeze: make module pages neither executable nor, for the kernel, writable. */
 	BULKHEAD_FREEZE,
 	/* Flush this CPU's TLB. Every CPU must, between a freeze and a seal or release. */
 	BULKHEAD_FLUSH,
-	/* text: scan frozen pages and make them executable. */
+	/* text: scan frozen pages and make them executable, if code of any origin may run. */
 	BULKHEAD_SEAL,
 	/* text: wipe frozen pages and give them back to the core. */
 	BULKHEAD_RELEASE,
@@ -114,10 +128,8 @@ enum bulkhead_request {
 	BULKHEAD_BEGIN_PATCH,
 	/* Write all bytes except the first of every patch that has begun. */
 	BULKHEAD_PATCH_TAILS,
-	/* Write the first byte of every patch that has begun. */
+	/* Write the rest of every patch that has begun. */
 	BULKHEAD_PATCH_HEADS,
-	/* patch: in one step, patch a site that no CPU can reach yet. */
-	BULKHEAD_PATCH_NOW,
 
 	/* report: log a violation that was stopped outside the monitor. */
 	BULKHEAD_REPORT,
@@ -139,15 +151,37 @@ enum bulkhead_request {
 	/* wipe: zero part of a sealed compartment's page. */
 	BULKHEAD_WIPE,
 
-	/* cred: protect a new page of credential slots. */
-	BULKHEAD_ADD_CRED_PAGE,
-	/* cred: fill a slot that has no owner from this CPU's mailbox. */
-	BULKHEAD_SEAL_CRED,
-	/* cred: leave a slot without an owner. */
-	BULKHEAD_UNBIND_CRED,
-
 	/* audit: add the text in this CPU's mailbox to the journal. */
 	BULKHEAD_APPEND_AUDIT,
+
+	/* table: give this CPU's fixed root the user half of a PGD, by its physical address. */
+	BULKHEAD_SWITCH_ROOT,
+
+	/* module: start to check frozen text against a frozen copy of its module's file. */
+	BULKHEAD_BEGIN_MODULE,
+	/* Go on with that, and fail with -EAGAIN until it is sealed. The mailbox has the signature. */
+	BULKHEAD_ADMIT_MODULE,
+
+	/* update: set a PTE of an IOMMU to @set, if it holds @keep. Replies with its old value. */
+	BULKHEAD_SET_DMA_PTE,
+	/* wide: set a root entry, a context entry or an interrupt's entry of an IOMMU. */
+	BULKHEAD_SET_IOMMU_ENTRY,
+	/* wide: have the IOMMU whose registers are at @address carry out an invalidation. */
+	BULKHEAD_INVALIDATE_IOMMU,
+	/* wide: write @low to a register by which an IOMMU reports faults. */
+	BULKHEAD_WRITE_IOMMU_REGISTER,
+
+	/* secret: let only this address space map a frame, and let it do so at this address. */
+	BULKHEAD_KEEP_SECRET,
+	/* secret.pfn: wipe a secret frame that is no longer mapped, and make it plain. */
+	BULKHEAD_WIPE_SECRET,
+
+	/* record.address: protect a page of credentials, groups or a user namespace. */
+	BULKHEAD_SEAL_RECORD,
+	/* record: change such a page, from this CPU's mailbox. */
+	BULKHEAD_WRITE_RECORD,
+	/* record.address: give such a page back to the core. */
+	BULKHEAD_UNSEAL_RECORD,
 };
 
 /*
@@ -161,6 +195,7 @@ union bulkhead_args {
 	struct { u64 entry, keep, set; } update;
 	struct { u64 address, type, unused; } table;
 	struct { u64 start, pages, is_for_jit; } text;
+	struct { u64 start, pages, is_file; } freeze;
 	struct { u64 address, size, unused; } code;
 	struct { u64 site, bytes, size; } patch;
 	struct { u64 kind, address, value; } report;
@@ -172,8 +207,14 @@ union bulkhead_args {
 	struct { u64 compartment, start, pages; } claim;
 	struct { u64 pfn, pages, unused; } disown;
 	struct { u64 address, size, unused; } wipe;
-	struct { u64 address, unused[2]; } cred;
+	struct { u64 address, words, unused; } record;
 	struct { u64 type, flags, length; } audit;
+	/* @size leaves out the signature. @texts is the low halves of core << 32 | init. */
+	struct { u64 file, size, texts; } module;
+	struct { u64 address, low, high; } wide;
+	struct { u64 pfn, pgd, address; } secret;
+	/* The values are %rax and %rcx after a write, or the vector and the address of a trap. */
+	struct { u64 reason, values[2]; } stop;
 
 	struct { u64 gate, frame, core_sp; } enter;
 	struct { u64 gate, frame, unused; } leave;
@@ -210,6 +251,9 @@ enum bulkhead_violation {
 	BULKHEAD_OVERFLOW,
 	BULKHEAD_BAD_REQUEST,
 	BULKHEAD_BAD_CREDENTIALS,
+	BULKHEAD_UNSIGNED,
+	BULKHEAD_BAD_DMA,
+	BULKHEAD_BAD_SECRET,
 	BULKHEAD_NR_VIOLATIONS,
 };
 
