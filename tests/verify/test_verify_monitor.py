@@ -124,7 +124,7 @@ def test_bytes_that_the_monitor_depends_on_must_stay(verify, symbol, offset, cod
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("\nwrite_msr\n", '\nwrite_msr\nchecked_write again, "wrmsr", forbid_pkrs\n'),
+        ("\nwrite_msr\n", '\nwrite_msr\nchecked_write again, "wrmsr", forbid_pkrs, 2\n'),
         ("\nwrite_msr\n", "\n.pushsection .text.unlikely\nwrite_msr\n.popsection\n"),
         ("\nwrite_cr3\n", "\nmay_fault f\nwrite_cr3\n"),
         ("__bulkhead_boot_text_end:", "__bulkhead_boot_text_end = bulkhead_boot_lidt"),

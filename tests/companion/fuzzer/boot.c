@@ -178,6 +178,7 @@ void boot(void)
 	for (pfn = 0; pfn < POOL + POOL_SIZE; pfn++)
 		bulkhead_frames[pfn] = pfn >= POOL ? FRAME_SPARE : FRAME_LOW;
 
+	bulkhead_frames[DEVICE_MEMORY] = FRAME_NOT_RAM;
 	bulkhead_kernel_pgd = frame_address(new_frame(FRAME_PGD));
 	data_frame = new_frame(FRAME_MONITOR);
 	for (address = (unsigned long)__data_start; address < (unsigned long)_end;

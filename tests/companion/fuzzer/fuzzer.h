@@ -14,6 +14,7 @@
 #define BOOT_FRAMES 400
 #define LOOSE 512
 #define LOOSE_SIZE 96
+#define DEVICE_MEMORY (LOOSE + AREA_PAGES - 1)
 #define IOMMU_FRAME (NR_FRAMES + 5)
 
 /* Addresses. The module area's pages start with the loose frames. */

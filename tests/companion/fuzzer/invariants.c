@@ -140,6 +140,7 @@ static void check_frame(unsigned long pfn)
 
 	require(is_open || !seen.writable.has[pfn], "frame %#lx of type %d is writable", pfn, type);
 	require(is_counted(type) || (alias && entry_pfn(*alias) == pfn), "frame %#lx has lost its alias", pfn);
+	require(pfn != DEVICE_MEMORY || type == FRAME_PLAIN, "a device's own memory has the type %d", type);
 	require(!is_text(type) || !seen.readable.has[pfn], "the text in frame %#lx is readable", pfn);
 	require(first_types[pfn] <= FRAME_SPARE || first_types[pfn] == type, "frame %#lx changed its type", pfn);
 	require(type == FRAME_PLAIN || !(seen.by_device.has[pfn] || iotlb.writable.has[pfn]),

@@ -77,7 +77,6 @@ void interleave(void);
 #define PTRS_PER_PGD 512
 #define PTRS_PER_PMD 512
 #define PTRS_PER_PTE 512
-#define L1_CACHE_BYTES 64
 #define _PAGE_PRESENT BIT_ULL(0)
 #define _PAGE_RW BIT_ULL(1)
 #define _PAGE_USER BIT_ULL(2)
@@ -134,7 +133,7 @@ void monitor_write_cr4(unsigned long value);
 void invpcid_flush_all_nonglobals(void);
 u32 readl(void *address);
 void writel(u32 value, void *address);
-#define write_back(address) ((void)(address))
+#define write_back(start, size) ((void)(start))
 #define native_read_cr4() 0
 #define monitor_write_msr(msr, value) ((void)0)
 #define inb(port) 0xff

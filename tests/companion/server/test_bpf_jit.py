@@ -1,5 +1,6 @@
 """Programs whose constants would spell sequences are compiled, run rightly and leave none."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,10 @@ def test_a_jit_that_is_shut_stays_shut(files):
     with companion.boot("bulkhead.jit=off", files=files, memory_mib=256) as guest:
         expected = results(guest, "interpreted")
         guest.check(f"echo 1 >{SETTINGS}/bpf_jit_enable")
-        assert results(guest, "interpreted") == expected
+        # The last program is one that only the JIT can run, and it does not load.
+        done = guest.run("bpf_programs")
+        ran = re.findall(r"^(\S+) interpreted (\w+)$", done.output, re.MULTILINE)
+        assert (done.status, dict(ran)) == (1, expected)
         assert companion.status(guest)["jit-pages"] == "0"
         health.assert_sound(guest)
 

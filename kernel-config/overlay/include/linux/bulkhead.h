@@ -49,7 +49,7 @@ vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page);
 void bulkhead_wipe_secret(struct page *page);
 
 /* certs/system_keyring.c has this. A keyring may be NULL. */
-void for_each_system_keyring(void (*function)(struct key *keyring));
+void visit_system_keyrings(void (*function)(struct key *keyring));
 
 /* The allocators pass memory from a compartment's private heap to these. */
 bool bulkhead_heap_free(const void *object);

@@ -119,6 +119,17 @@ bool bulkhead_wants_fixed_roots(void)
 	return bulkhead_wanted() && !keeps_pcid;
 }
 
+static void __init mark_holes(void)
+{
+	unsigned long start, end;
+	int i;
+
+	memset64(bulkhead_frames, FRAME_NOT_RAM, max_pfn);
+	for_each_mem_pfn_range(i, MAX_NUMNODES, &start, &end, NULL)
+		if (start < max_pfn)
+			memset64(bulkhead_frames + start, FRAME_PLAIN, min(end, max_pfn) - start);
+}
+
 void __init bulkhead_reserve_memory(void)
 {
 	phys_addr_t ram = memblock_phys_mem_size(), pool;
@@ -147,6 +158,7 @@ void __init bulkhead_reserve_memory(void)
 	}
 
 	bulkhead_nr_frames = max_pfn;
+	mark_holes();
 	bulkhead_init_pool(PHYS_PFN(pool), PHYS_PFN(pool_bytes));
 }
 

@@ -154,6 +154,11 @@ static void check_block(struct check *check, unsigned long block)
 			word, bulkhead_blocks[block]);
 }
 
+static u64 counted_mappings(unsigned long pfn)
+{
+	return (bulkhead_frames[pfn] & ~FRAME_NOT_RAM) / FRAME_ONE_MAPPING;
+}
+
 static int check_stopped_machine(void *data)
 {
 	struct check *check = data;
@@ -172,10 +177,9 @@ static int check_stopped_machine(void *data)
 	for (block = 0; block < nr_blocks(); block++)
 		check_block(check, block);
 	for (pfn = 0; pfn < bulkhead_nr_frames; pfn++)
-		if (frame_type(pfn) == FRAME_PLAIN &&
-		    bulkhead_frames[pfn] / FRAME_ONE_MAPPING != check->mappings[pfn])
+		if (frame_type(pfn) == FRAME_PLAIN && counted_mappings(pfn) != check->mappings[pfn])
 			problem(check, "frame %#lx has %u mappings, and the monitor counts %llu", pfn,
-				check->mappings[pfn], bulkhead_frames[pfn] / FRAME_ONE_MAPPING);
+				check->mappings[pfn], counted_mappings(pfn));
 	return 0;
 }
 

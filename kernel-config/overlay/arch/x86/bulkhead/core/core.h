@@ -13,6 +13,7 @@
 #include <linux/percpu.h>
 #include <linux/printk.h>
 #include <linux/sched.h>
+#include <linux/static_call_types.h>
 #include <asm/bulkhead.h>
 #include <asm/pgtable_areas.h>
 
@@ -22,6 +23,8 @@
 extern char __bulkhead_boot_text_end[];
 extern char __bulkhead_text_start[], __bulkhead_text_end[];
 extern char __bulkhead_data_start[], __bulkhead_data_end[];
+extern char __static_call_text_start[], __static_call_text_end[];
+extern struct static_call_site __start_static_call_sites[], __stop_static_call_sites[];
 
 /* monitor/entry.S and monitor/traps.S */
 extern u8 bulkhead_halt_enter[], bulkhead_halt_leave[], bulkhead_halt_msr[];

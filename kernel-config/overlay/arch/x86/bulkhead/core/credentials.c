@@ -49,7 +49,7 @@ static bool add_page(void)
 {
 	unsigned long address = (unsigned long)slot_address(nr_slots), flags;
 	struct page *page;
-	long error;
+	long error = 0;
 
 	if (nr_slots == MAX_SLOTS || bulkhead_make_kernel_tables(address, PAGE_SIZE))
 		return false;
@@ -60,14 +60,17 @@ static bool add_page(void)
 	/* Lock-down protects the pages that it finds mapped, so it must not run halfway through. */
 	local_irq_save(flags);
 	set_pte(virt_to_kpte(address), mk_pte(page, PAGE_KERNEL));
-	if (bulkhead_seals_identity()) {
+	if (bulkhead_seals_identity())
 		error = bulkhead_request(BULKHEAD_SEAL_RECORD, .record.address = address).error;
-		BUG_ON(error);
-	}
+	/* A driver has left the page mapped for its device, so it is best kept out of use. */
+	if (error)
+		pte_clear(&init_mm, address, virt_to_kpte(address));
 	local_irq_restore(flags);
 
 	if (bulkhead_active())
 		bulkhead_flush_all();
+	if (error)
+		return false;
 	/* Pairs with take_slot(), and with find_own_creds(). */
 	smp_store_release(&nr_slots, nr_slots + SLOTS_PER_PAGE);
 	return true;

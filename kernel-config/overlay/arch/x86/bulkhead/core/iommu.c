@@ -10,6 +10,7 @@
 #define CAP_LARGE_PAGES		GENMASK_ULL(37, 34)
 #define ECAP_DEVICE_TLB		BIT_ULL(2)
 #define ECAP_PASS_THROUGH	BIT_ULL(6)
+#define ECAP_COUNTERS		BIT_ULL(51)
 
 static_assert(FRAME_DMA_PTE - 1 + IOMMU_CONTEXT_TABLE == FRAME_DMA_CONTEXT);
 static_assert(FRAME_DMA_PTE - 1 + IOMMU_ROOT_TABLE == FRAME_DMA_ROOT);
@@ -24,8 +25,10 @@ const char *bulkhead_describe_dma(void)
 /* Hide from the driver what the monitor would refuse. */
 void bulkhead_limit_iommu(u64 *cap, u64 *ecap)
 {
+	if (!bulkhead_wanted())
+		return;
 	*cap &= ~CAP_LARGE_PAGES;
-	*ecap &= ~(ECAP_DEVICE_TLB | ECAP_PASS_THROUGH);
+	*ecap &= ~(ECAP_DEVICE_TLB | ECAP_PASS_THROUGH | ECAP_COUNTERS);
 }
 
 struct page *bulkhead_alloc_iommu_table(int level, gfp_t gfp)

@@ -181,8 +181,17 @@ static struct page *wait_for_table(int type)
 	return NULL;
 }
 
+static void recycle_later(struct work_struct *work)
+{
+	recycle();
+}
+
+static DECLARE_WORK(recycle_work, recycle_later);
+
 struct page *bulkhead_take_table(int type, bool may_sleep)
 {
+	if (!may_sleep && bulkhead_active() && READ_ONCE(nr_spares) < KERNEL_RESERVE)
+		schedule_work(&recycle_work);
 	return take_table(type) ?: may_sleep ? wait_for_table(type) : NULL;
 }
 

@@ -6,7 +6,7 @@
  */
 #include <linux/set_memory.h>
 #include <asm/e820/api.h>
-#include <asm/trapnr.h>
+#include <asm/irq_vectors.h>
 
 #include "core.h"
 
@@ -16,8 +16,8 @@
 /* The kernel has kept all of these pages for the trampoline, which it needs no more. */
 void bulkhead_trap_restarts(void)
 {
-	static const u8 halt[] = { 0xfa, 0xf4, 0xeb, 0xfc };	/* 1: cli; hlt; jmp 1b */
-	u32 *real_mode_vectors = __va(0);
+	static const u8 halt[] = { 0xf4, 0xeb, 0xfd, 0x00 };	/* 1: hlt; jmp 1b */
+	u16 (*vectors)[2] = __va(0);
 	phys_addr_t page;
 
 	if (weakened(BULKHEAD_WEAK_RESTART))
@@ -31,6 +31,8 @@ void bulkhead_trap_restarts(void)
 		set_memory_rw((unsigned long)__va(page), 1);
 		memcpy(__va(page), halt, sizeof(halt));
 	}
-	real_mode_vectors[X86_TRAP_NMI] = 0;
+	/* The other vectors of real mode lead to the first halt, which is also the first vector. */
+	memset(vectors + 1, 0, (NR_VECTORS - 1) * sizeof(*vectors));
+	memcpy(__va(vectors[0][1] * 16 + vectors[0][0]), halt, sizeof(halt));
 	memset(__va(WARM_RESET_VECTOR), 0, sizeof(u32));
 }

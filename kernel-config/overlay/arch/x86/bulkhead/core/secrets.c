@@ -25,6 +25,7 @@ vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page)
 	struct mm_struct *mm = vmf->vma->vm_mm;
 	unsigned long pfn = page_to_pfn(page), pgd = PHYS_PFN(__pa(mm->pgd));
 	unsigned long owner = secret_owner(pfn);
+	long error;
 
 	if (!bulkhead_active() || are_shared)
 		return 0;
@@ -33,8 +34,8 @@ vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page)
 		return VM_FAULT_SIGBUS;
 	if (pte_alloc(mm, vmf->pmd))
 		return VM_FAULT_OOM;
-	if (bulkhead_request(BULKHEAD_KEEP_SECRET, .secret.pfn = pfn, .secret.pgd = pgd,
-			     .secret.address = vmf->address).error)
+	error = bulkhead_request(BULKHEAD_KEEP_SECRET, .secret = { pfn, pgd, vmf->address }).error;
+	if (error)
 		return VM_FAULT_SIGBUS;
 
 	/* No other process may get that PGD while the page lasts. */

@@ -67,7 +67,7 @@ void bulkhead_choose_signers(void)
 			 IS_ENABLED(CONFIG_MODULE_SIG_KEY_TYPE_RSA);
 
 #ifdef CONFIG_MODULE_SIG
-	for_each_system_keyring(add_signers);
+	visit_system_keyrings(add_signers);
 #endif
 	if (wanted == AS_THE_KERNEL)
 		bulkhead_takes_any_module = !is_module_sig_enforced() || !can_check ||

@@ -14,9 +14,6 @@
 #undef MODULE_PARAM_PREFIX
 #define MODULE_PARAM_PREFIX "bulkhead."
 
-extern struct static_call_site __start_static_call_sites[], __stop_static_call_sites[];
-extern char __static_call_text_start[], __static_call_text_end[];
-
 static unsigned int module_sites __ro_after_init = SZ_128K;
 module_param(module_sites, uint, 0);
 

@@ -46,7 +46,7 @@ bool monitor_hold_blocks(unsigned long first, unsigned long count)
 	return true;
 }
 
-/* Give @type to a plain frame, if it has exactly @mappings and lies in no huge page. */
+/* Give @type to a plain frame of RAM, if it has exactly @mappings and lies in no huge page. */
 bool monitor_take_frame(struct monitor_cpu *cpu, unsigned long pfn, unsigned int mappings, int type)
 {
 	u64 word = mappings * FRAME_ONE_MAPPING;

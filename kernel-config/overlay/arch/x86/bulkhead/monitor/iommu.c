@@ -19,7 +19,6 @@
 #define ALL_AND_DRAIN		0xd0
 #define WAIT_THEN_WRITE_1	(5 | BIT(5) | BIT(6) | BIT_ULL(32))
 
-static struct monitor_lock queue_lock;
 static bool has_stale_iotlb;
 
 static u32 enqueue(struct iommu *iommu, u32 tail, u64 low, u64 high)
@@ -37,7 +36,7 @@ static void invalidate(struct monitor_cpu *cpu, struct iommu *iommu, u64 low, u6
 {
 	u32 tail;
 
-	lock(&queue_lock);
+	lock(&iommu->lock);
 	WRITE_ONCE(iommu->is_done, 0);
 	tail = enqueue(iommu, readl(iommu->registers + QUEUE_TAIL), low, high);
 	tail = enqueue(iommu, tail, WAIT_THEN_WRITE_1, iommu->is_done_at);
@@ -45,10 +44,10 @@ static void invalidate(struct monitor_cpu *cpu, struct iommu *iommu, u64 low, u6
 	while (!READ_ONCE(iommu->is_done))
 		if (readl(iommu->registers + FAULT_STATUS) & QUEUE_ERROR)
 			monitor_stop(cpu, BULKHEAD_STOP_IOMMU, low, high);
-	unlock(&queue_lock);
+	unlock(&iommu->lock);
 }
 
-/* Linux invalidates lazily, and the monitor would not take its word. This needs monitor_lock. */
+/* The monitor does not take the driver's word that it has invalidated the IOTLB. */
 void monitor_flush_devices(struct monitor_cpu *cpu)
 {
 	unsigned int i;
@@ -72,7 +71,7 @@ long monitor_set_dma_pte(struct monitor_cpu *cpu, u64 address, u64 old, u64 new,
 		return monitor_refuse(cpu, BULKHEAD_BAD_DMA, address, new);
 
 	*seen = arch_cmpxchg((u64 *)address, old, new);
-	write_back((void *)address);
+	write_back((void *)address, 1);
 	dropped = *seen == old ? old : new;
 	if (is_checked && is_leaf && dropped & DMA_READ_WRITE) {
 		/* Whoever takes the frame, once its count has dropped, must find this set. */
@@ -92,7 +91,7 @@ long monitor_set_iommu_entry(struct monitor_cpu *cpu, u64 address, u64 low, u64 
 
 	while (!arch_try_cmpxchg128((u128 *)address, &old, (u128)high << 64 | low))
 		;
-	write_back((void *)address);
+	write_back((void *)address, 1);
 	return 0;
 }
 

@@ -32,10 +32,11 @@ static inline void invalidate_page(unsigned long address)
 	asm volatile("invlpg (%0)" : : "r" (address) : "memory");
 }
 
-/* An IOMMU need not snoop the caches. */
-static inline void write_back(const void *address)
+/* Devices need not snoop the caches. Afterwards those agree with memory. */
+static inline void write_back(const void *start, size_t size)
 {
-	asm volatile("mfence; clflush (%0); mfence" : : "r" (address) : "memory");
+	for (size_t done = 0; done < size; done += L1_CACHE_BYTES)
+		asm volatile("mfence; clflush (%0); mfence" : : "r" (start + done) : "memory");
 }
 
 static inline void __noreturn halt_for_good(void)

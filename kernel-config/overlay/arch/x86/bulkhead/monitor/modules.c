@@ -192,8 +192,8 @@ static long compare(struct monitor_cpu *cpu, struct text *text, const Elf64_Shdr
 
 	if (section && section->sh_type == SHT_NOBITS)
 		section = NULL;
-	if (address < limit && !loaded(address, 1))
-		return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, address, 0);
+	if (address < limit && monitor_check_frozen(cpu, address & PAGE_MASK, 1, 0))
+		return -EPERM;
 	for (; address < limit; address++) {
 		wanted = section ? in_section(section, address - section->sh_addr, 1) : NULL;
 		if (*(u8 *)address != (wanted ? *wanted : 0))

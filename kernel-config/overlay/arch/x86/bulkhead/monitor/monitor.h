@@ -148,7 +148,7 @@ long monitor_begin_module(struct monitor_cpu *cpu, u64 file, u64 size, u64 texts
 long monitor_admit_module(struct monitor_cpu *cpu);
 void monitor_abandon_module(void);
 bool monitor_is_signed(const struct signer *signer, const u8 *signature_end, const u8 *hash);
-void monitor_forget_sites(unsigned long pfn);
+void monitor_forget_sites(unsigned long page);
 long monitor_describe_site(struct monitor_cpu *cpu, u64 site, u64 *description);
 long monitor_begin_patch(struct monitor_cpu *cpu, u64 site, u64 bytes, u64 size);
 long monitor_continue_patches(struct monitor_cpu *cpu, bool is_last);

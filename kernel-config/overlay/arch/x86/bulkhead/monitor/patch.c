@@ -56,18 +56,24 @@ static u64 site_bytes(unsigned long site)
 	return bytes;
 }
 
-void monitor_forget_sites(unsigned long pfn)
+/* The text at @page is going. A site may reach into it from the page before. */
+void monitor_forget_sites(unsigned long page)
 {
-	unsigned int site, next;
+	unsigned long address, pfn;
+	unsigned int site, i;
 
-	for (site = first_site(pfn); site; site = next) {
-		next = bulkhead_sites[site].next;
-		bulkhead_sites[site].next = bulkhead_free_site;
-		bulkhead_free_site = site;
-		bulkhead_sites_used--;
+	for (address = page - PAGE_SIZE; address <= page; address += PAGE_SIZE) {
+		pfn = type_at(address) == FRAME_TEXT ? entry_pfn(*kernel_leaf(address)) : 0;
+		while (pfn && (site = first_site(pfn))) {
+			set_first_site(pfn, bulkhead_sites[site].next);
+			bulkhead_sites[site].next = bulkhead_free_site;
+			bulkhead_free_site = site;
+			bulkhead_sites_used--;
+		}
 	}
-	set_first_site(pfn, 0);
-	has_tails = false;
+	for (i = nr_patches; i--;)
+		if (patches[i].site - (page - LONGEST_SITE) < PAGE_SIZE + LONGEST_SITE)
+			patches[i] = patches[--nr_patches];
 }
 
 /* The JIT's pages take any code, so any place in them is as good as a static call. */

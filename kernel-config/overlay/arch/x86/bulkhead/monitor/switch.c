@@ -71,10 +71,13 @@ long monitor_unload(struct monitor_cpu *cpu, u64 id)
 	if (!monitor_give_up_key(compartment))
 		return -EAGAIN;
 
-	/* A task that oopsed inside has left its call open. */
-	for (i = 1; i < NR_STACKS; i++)
-		if (bulkhead_activations[i].compartment == id)
-			bulkhead_activations[i].state = IDLE;
+	/* A task that oopsed inside has left its call open. One that runs is another's by now. */
+	for (i = 1; i < NR_STACKS; i++) {
+		int state = READ_ONCE(bulkhead_activations[i].state);
+
+		if (state > RUNNING && READ_ONCE(bulkhead_activations[i].compartment) == id)
+			arch_cmpxchg(&bulkhead_activations[i].state, state, IDLE);
+	}
 	compartment->is_loaded = false;
 	return 0;
 }
@@ -135,10 +138,10 @@ struct bulkhead_reply monitor_enter(struct monitor_cpu *cpu, u64 gate, u64 frame
 	if (!entry || !start_running(stack, IDLE))
 		return (struct bulkhead_reply){ monitor_refuse(cpu, BULKHEAD_BAD_GATE, frame, gate) };
 
-	bulkhead_activations[stack].compartment = entry->compartment;
+	WRITE_ONCE(bulkhead_activations[stack].compartment, entry->compartment);
 	bulkhead_activations[stack].return_frame = frame;
 	bulkhead_activations[stack].core_sp = core_sp;
-	return (struct bulkhead_reply){ run(cpu, stack, IDLE), entry->target };
+	return (struct bulkhead_reply){ run(cpu, stack, IDLE), READ_ONCE(entry->target) };
 }
 
 /*

@@ -76,8 +76,8 @@ static bool use_spare(unsigned long pfn, int type)
 		return false;
 
 	zero_frame(pfn);
-	for (i = 0; is_dma_table(type) && i < PAGE_SIZE; i += L1_CACHE_BYTES)
-		write_back((void *)frame_address(pfn) + i);
+	if (is_dma_table(type))
+		write_back(frame_address(pfn), PAGE_SIZE);
 	if (type == FRAME_PGD)
 		for (i = PTRS_PER_PGD / 2; i < PTRS_PER_PGD; i++)
 			frame_address(pfn)[i] = bulkhead_kernel_pgd[i];

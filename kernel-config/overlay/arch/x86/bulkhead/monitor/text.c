@@ -32,11 +32,6 @@ static void set_leaf(u64 *leaf, int type, u64 rights)
 	WRITE_ONCE(*leaf, settled(with_key(entry, key_for(type)) | rights));
 }
 
-static void retype(unsigned long pfn, int type)
-{
-	WRITE_ONCE(bulkhead_frames[pfn], (bulkhead_frames[pfn] & ~FRAME_TYPE_MASK) | type);
-}
-
 static bool freeze_page(struct monitor_cpu *cpu, unsigned long address, bool is_file)
 {
 	u64 *leaf = kernel_leaf(address), *alias;
@@ -50,8 +45,8 @@ static bool freeze_page(struct monitor_cpu *cpu, unsigned long address, bool is_
 		return false;
 
 	if (frame_type(pfn) == FRAME_TEXT || frame_type(pfn) == FRAME_JIT) {
-		monitor_forget_sites(pfn);
-		retype(pfn, FRAME_FROZEN);
+		monitor_forget_sites(address);
+		WRITE_ONCE(bulkhead_frames[pfn], FRAME_FROZEN + 2 * FRAME_ONE_MAPPING);
 	} else if (frame_type(pfn) != FRAME_FROZEN && !monitor_take_frame(cpu, pfn, 2, FRAME_FROZEN)) {
 		return false;
 	}
@@ -89,7 +84,10 @@ long monitor_check_frozen(struct monitor_cpu *cpu, u64 start, u64 pages, u64 rig
 	for_each_page(address, start, pages)
 		if (type_at(address) != FRAME_FROZEN || rights & ~*kernel_leaf(address))
 			return monitor_refuse(cpu, BULKHEAD_BAD_REQUEST, address, pages);
-	return monitor_require_flushes(cpu, start);
+	if (monitor_require_flushes(cpu, start))
+		return -EPERM;
+	write_back((void *)start, pages * PAGE_SIZE);
+	return 0;
 }
 
 /* The address of a sequence that @code would form at @start, with the text around it; or 0. */
@@ -133,7 +131,7 @@ long monitor_seal(struct monitor_cpu *cpu, u64 start, u64 pages, int type)
 	for_each_page(address, start, pages) {
 		u64 *leaf = kernel_leaf(address);
 
-		retype(entry_pfn(*leaf), type);
+		WRITE_ONCE(bulkhead_frames[entry_pfn(*leaf)], type + 2 * FRAME_ONE_MAPPING);
 		set_leaf(leaf, type, 0);
 		invalidate_page(address);
 	}

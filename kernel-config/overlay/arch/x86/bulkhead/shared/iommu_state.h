@@ -13,6 +13,7 @@ struct iommu {
 	void __iomem *registers;
 	unsigned long first_frame, end_frame;	/* of the registers */
 	u32 faults_start, faults_end;		/* the offsets of the fault recording registers */
+	struct monitor_lock lock;
 	u64 *queue;				/* NULL if the unit is not in use */
 	unsigned int descriptor_size;
 	u32 is_done;				/* the unit sets this when it has caught up */

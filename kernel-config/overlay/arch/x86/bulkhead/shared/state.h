@@ -51,6 +51,9 @@
 #define FRAME_OWNER_SHIFT	32
 #define FRAME_COUNT_MASK	0x7fffff00	/* of a frame that can have an owner */
 
+/* This keeps a plain frame plain for good: a device could change it behind the monitor's back. */
+#define FRAME_NOT_RAM		(1UL << 63)
+
 #define LOW_FRAMES		256
 
 /*
