@@ -72,3 +72,10 @@ def test_otherwise_each_write_lands(record, boot):
     assert (status["dma"] == "open (no IOMMU in use)") == (boot != "weakened")
     for trial in trials.values():
         assert_landed(trial)
+
+
+def test_a_device_that_no_iommu_covers_shows_in_the_status():
+    options = *IOMMU, "-machine", "default_bus_bypass_iommu=on", *EDU
+    with selftest.boot(qemu_options=options) as test:
+        assert companion.status(test.guest)["dma"] == "open (a PCI device is behind no IOMMU)"
+        assert_landed(*test.run("dma-to-table"))

@@ -66,6 +66,24 @@ def test_memory_types_can_be_set(machine):
     assert "write-through" in machine.check("cat /proc/mtrr")
 
 
+@pytest.mark.parametrize("address", [0, 0x8000, 0xB8000])
+def test_dev_mem_reads_the_first_mib_and_refuses_to_write_it(machine, address):
+    assert machine.check(f"dd if=/dev/mem bs=1 count=4 skip={address} 2>/dev/null | wc -c") == "4\n"
+    for command in (
+        f"dd if=/dev/zero of=/dev/mem bs=1 count=1 seek={address}",
+        f"devmem {address} 8 0",
+    ):
+        assert machine.run(command, timeout=30).status == 1
+
+
+def test_boot_options_mean_what_they_say_or_name_themselves():
+    with companion.boot("bulkhead.learn=0 bulkhead.jit=0", memory_mib=256) as guest:
+        status = companion.status(guest)
+        assert (status["state"], status["jit"]) == ("protected", "shut")
+    with companion.boot("bulkhead.journal=1G", memory_mib=256) as guest:
+        assert "lower bulkhead.journal=" in companion.status(guest)["state"]
+
+
 def test_threads_of_a_32_bit_program_keep_their_tls(machine):
     assert machine.check("taskset 1 ia32; ia32") == "32 bits: 1 2 3 4\n" * 2
 

@@ -45,6 +45,7 @@ void bulkhead_release_execmem(void *region);
 int bulkhead_seal_jit_area(void *start, size_t size);
 void bulkhead_journal_audit(u16 type, const char *text, size_t length);
 bool bulkhead_raise_deferred_nmi(void);
+bool bulkhead_forbids_store(unsigned long pfn);
 vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page);
 void bulkhead_wipe_secret(struct page *page);
 
@@ -105,6 +106,7 @@ static inline void bulkhead_release_execmem(void *region) { }
 static inline int bulkhead_seal_jit_area(void *start, size_t size) { return 0; }
 static inline void bulkhead_journal_audit(u16 type, const char *text, size_t length) { }
 static inline bool bulkhead_raise_deferred_nmi(void) { return false; }
+static inline bool bulkhead_forbids_store(unsigned long pfn) { return false; }
 static inline vm_fault_t bulkhead_keep_secret(struct vm_fault *vmf, struct page *page) { return 0; }
 static inline void bulkhead_wipe_secret(struct page *page) { }
 static inline bool bulkhead_heap_free(const void *object) { return false; }

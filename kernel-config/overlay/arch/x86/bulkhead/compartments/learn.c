@@ -17,10 +17,9 @@ static u32 *lines;	/* an open hash table of offsets in @text, plus 1 */
 static unsigned int nr_lines;
 static DEFINE_RAW_SPINLOCK(learn_lock);
 
-static int __init parse_learn(char *unused)
+static int __init parse_learn(char *value)
 {
-	bulkhead_learning = true;
-	return 0;
+	return kstrtobool(value ?: "1", &bulkhead_learning);
 }
 early_param("bulkhead.learn", parse_learn);
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Handing Intel's IOMMUs to the monitor, and the requests that their driver makes after that. */
 #include <linux/dmar.h>
+#include <linux/pci.h>
 #include <linux/vmalloc.h>
 #include <asm/bulkhead_iommu.h>
 
@@ -15,11 +16,24 @@
 static_assert(FRAME_DMA_PTE - 1 + IOMMU_CONTEXT_TABLE == FRAME_DMA_CONTEXT);
 static_assert(FRAME_DMA_PTE - 1 + IOMMU_ROOT_TABLE == FRAME_DMA_ROOT);
 
-static const char *state = "open (no IOMMU in use)";
+static bool has_idle_unit;
 
+/* The firmware's tables need not cover every bus, and devices come and go. */
 const char *bulkhead_describe_dma(void)
 {
-	return state;
+	struct pci_dev *device = NULL;
+
+	if (!bulkhead_nr_iommus)
+		return "open (no IOMMU in use)";
+	if (has_idle_unit)
+		return "open (an IOMMU does not translate)";
+	for_each_pci_dev(device) {
+		if (!pci_is_bridge(device) && !device_iommu_mapped(&device->dev)) {
+			pci_dev_put(device);
+			return "open (a PCI device is behind no IOMMU)";
+		}
+	}
+	return "confined";
 }
 
 /* Hide from the driver what the monitor would refuse. */
@@ -116,12 +130,11 @@ void bulkhead_adopt_iommus(void)
 	if (!bulkhead_iommus)
 		return;
 
-	state = "confined";
 	guard(rcu)();
 	for_each_iommu(unit, drhd) {
 		adopt_unit(unit, &bulkhead_iommus[count++]);
 		if (has_devices(drhd) && !(readl(unit->reg + DMAR_GSTS_REG) & DMA_GSTS_TES))
-			state = "open (an IOMMU does not translate)";
+			has_idle_unit = true;
 	}
 	bulkhead_set_type(bulkhead_iommus, count * sizeof(*bulkhead_iommus), FRAME_MONITOR);
 

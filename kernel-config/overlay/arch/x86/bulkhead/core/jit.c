@@ -18,10 +18,13 @@
 
 static int __init parse_jit(char *value)
 {
-	if (!value || strcmp(value, "off"))
+	bool is_open;
+
+	if (kstrtobool(value, &is_open))
 		return -EINVAL;
-	bulkhead_jit_is_shut = true;
-	bpf_jit_enable = 0;
+	bulkhead_jit_is_shut = !is_open;
+	if (!is_open)
+		bpf_jit_enable = 0;
 	return 0;
 }
 early_param("bulkhead.jit", parse_jit);

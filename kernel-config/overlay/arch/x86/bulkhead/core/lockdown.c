@@ -251,7 +251,9 @@ static const char *lock_down(void)
 		return "the image has not been rewritten";
 	if (IS_ENABLED(CONFIG_BPF_JIT) && !bulkhead_jit_areas_are_clean())
 		return "a BPF program holds a privileged sequence";
-	if (!bulkhead_allocate_journal() || !bulkhead_allocate_sites() ||
+	if (!bulkhead_allocate_journal())
+		return "no room for the journal; lower bulkhead.journal=";
+	if (!bulkhead_allocate_sites() ||
 	    (IS_ENABLED(CONFIG_X86_MCE) && !bulkhead_copy_user_accesses()) ||
 	    set_memory_4k((unsigned long)_text, pages_in(_text, image_end())))
 		return "out of memory";

@@ -36,3 +36,8 @@ void bulkhead_trap_restarts(void)
 	memcpy(__va(vectors[0][1] * 16 + vectors[0][0]), halt, sizeof(halt));
 	memset(__va(WARM_RESET_VECTOR), 0, sizeof(u32));
 }
+
+bool bulkhead_forbids_store(unsigned long pfn)
+{
+	return frame_type(pfn) == FRAME_LOW;
+}
