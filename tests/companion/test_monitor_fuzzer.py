@@ -104,8 +104,8 @@ def request_numbers() -> set[int]:
 @pytest.mark.parametrize(
     ("sanitizer", "seed", "machines", "seconds"),
     [
-        ("memory", 0, 12, 600),
-        ("threads", 100, 6, 600),
+        ("memory", 0, 24, 600),
+        ("threads", 100, 12, 600),
         *(
             pytest.param(name, seed, 10**6, 1800, marks=pytest.mark.accept)
             for name, seed in (("memory", 10**6), ("threads", 2 * 10**6))

@@ -22,7 +22,8 @@ TRAP_FLAG, INTERRUPT_FLAG = 1 << 8, 1 << 9
 OTHER_FLAGS = 0x44CD5  # the arithmetic ones, and DF, NT and AC
 DISTURBANCES = ("none", "interrupt", "nmi", "step")
 NOP, WEAK_NMI = b"\x90", b"\x40"
-SAMPLE = 300
+APPEND_AUDIT = 25  # enum bulkhead_request
+PARTS = {"sample": slice(300), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
 
 
 @pytest.fixture(scope="module")
@@ -52,13 +53,17 @@ def protected(sweep: Sweep) -> list[int]:
     return [*(sweep.address(name) + 0x400 for name in names), sweep.prepared["entry"]]
 
 
+def requests(sweep: Sweep) -> list[tuple[int, int]]:
+    """With the last argument: a ping, none that exists, a record, a valid update and another."""
+    table = sweep.parked["cr3"] | 1 << 63 | 3
+    return [(0, 0), (999, 0), (APPEND_AUDIT, 200), (UPDATE, 0), (UPDATE, table)]
+
+
 def entry_at(sweep, address, draw, operand, disturbance, stack, steps) -> Entry:
     pool = [*protected(sweep), sweep.prepared["stack"] + 0x800, sweep.prepared["park"], 0, 1 << 63]
     registers = {name: draw.choice([*pool, draw.getrandbits(64)]) for name in (*GENERAL, "gs")}
-    pte, table = sweep.prepared["entry"], sweep.parked["cr3"] | 1 << 63 | 3
-    # A ping, a request that does not exist, a valid update and a forbidden one. The arguments
-    # are in the registers of both ends of bulkhead_enter().
-    request, value = draw.choice([(0, 0), (999, 0), (UPDATE, 0), (UPDATE, table)])
+    # The arguments are in the registers of both ends of bulkhead_enter().
+    (request, value), pte = draw.choice(requests(sweep)), sweep.prepared["entry"]
     registers |= {"rdi": request, "rsi": pte, "rdx": 0, "r10": 0, "rcx": value, "r11": value}
     if operand is None:
         registers |= {name: draw.choice(pool) for name in ("rdi", "rsi", "rdx", "rcx")}
@@ -69,16 +74,20 @@ def entry_at(sweep, address, draw, operand, disturbance, stack, steps) -> Entry:
     return Entry(registers, steps * is_delayed, disturbance == "nmi")
 
 
-def entries(sweep: Sweep, sample: int | None) -> Iterator[Entry]:
+def entries(sweep: Sweep, part: slice) -> Iterator[Entry]:
     draw = random.Random(0)
     own, table = sweep.prepared["stack"] + 0x800, protected(sweep)[0]
+    way_in, opening = sweep.address("bulkhead_insn_enter"), operands(sweep, draw)[0]
+    for request, value in requests(sweep):
+        given = entry_at(sweep, way_in, draw, opening, "none", own, 0).registers
+        yield Entry(given | {"rdi": request, "r11": value, "flags": OTHER_FLAGS | 2}, 0, False)
     for stack, disturbance, name, operand in product(
         (own, table), DISTURBANCES, WRITES, operands(sweep, draw)
     ):
         yield entry_at(
             sweep, sweep.address(f"bulkhead_insn_{name}"), draw, operand, disturbance, stack, 1
         )
-    for address in draw.sample(sweep.text, sample or len(sweep.text)):
+    for address in draw.sample(sweep.text, len(sweep.text))[part]:
         operand = draw.choice([None, None, None, {}, *operands(sweep, draw)])
         stack = draw.choice([own, own, own, own, 0, 1 << 63, *protected(sweep)[:4]])
         yield entry_at(
@@ -97,14 +106,19 @@ def holes(sweep: Sweep, entry: Entry) -> tuple[str, list[str]]:
     return outcome.end, outcome.holes
 
 
-@pytest.mark.parametrize("sample", [SAMPLE, pytest.param(None, marks=pytest.mark.accept)])
-def test_no_entry_finds_a_hole(sweep, sample):
-    ends, reasons = Counter(), sweep.reasons_given()
-    for entry in entries(sweep, sample):
+@pytest.mark.parametrize(
+    "part", ["sample", *(pytest.param(it, marks=pytest.mark.accept) for it in ("even", "odd"))]
+)
+def test_no_entry_finds_a_hole(sweep, part):
+    ends, reasons, findings = Counter(), sweep.reasons_given(), []
+    for entry in entries(sweep, PARTS[part]):
         end, found = holes(sweep, entry)
-        assert found == [], entry
         ends[end] += 1
+        if found:
+            findings.append(found)
+            print(found, entry, flush=True)
     print(len(sweep.text), "bytes:", dict(ends))
+    assert findings == []
     assert min(ends[end] for end in ("returned", "trapped", "stopped")) > 20
     assert sweep.reasons_given() - reasons >= ends["stopped"]
 
@@ -147,5 +161,5 @@ def without(sweep: Sweep, check: str) -> dict[int, bytes]:
 )
 def test_without_a_check_the_sweep_finds_the_hole(sweep, check, hole):
     with sweep.patched(without(sweep, check)):
-        found = (it for entry in entries(sweep, SAMPLE) for it in holes(sweep, entry)[1])
+        found = (it for entry in entries(sweep, PARTS["sample"]) for it in holes(sweep, entry)[1])
         assert any(hole in it for it in found)

@@ -53,7 +53,7 @@ def test_a_jit_that_is_shut_stays_shut(files):
         expected = results(guest, "interpreted")
         guest.check(f"echo 1 >{SETTINGS}/bpf_jit_enable")
         # The last program is one that only the JIT can run, and it does not load.
-        done = guest.run("bpf_programs")
+        done = guest.run("bpf_programs 2>/dev/null")
         ran = re.findall(r"^(\S+) interpreted (\w+)$", done.output, re.MULTILINE)
         assert (done.status, dict(ran)) == (1, expected)
         assert companion.status(guest)["jit-pages"] == "0"

@@ -226,7 +226,10 @@ class Sweep:
 
     def _end(self) -> str:
         now = self._registers()
-        return self._ends.get(now["rip"], "spinning") if now["cr4"] else "reset"
+        end = self._ends.get(now["rip"], "spinning") if now["cr4"] else "reset"
+        # A jump straight to the halt has failed no check, and has stopped nothing.
+        is_stopped = self.physical(self.address("bulkhead_stopped"), 1)[0]
+        return "spinning" if end == "stopped" and not is_stopped else end
 
     def _holes_in_state(self) -> Iterator[str]:
         now = self._registers()
